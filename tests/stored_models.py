@@ -1,4 +1,4 @@
-"""The architecture behind the files in tests/data that release 0.1.0 wrote. Never change it."""
+"""The architecture behind the files in tests/data that releases wrote. Never change it."""
 
 import torch
 from torch import nn

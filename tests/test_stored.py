@@ -1,4 +1,4 @@
-"""What users stored with release 0.1.0 opens whole, with the same chip."""
+"""What users stored with an earlier release opens whole, with the same chip."""
 
 import json
 from pathlib import Path
@@ -36,6 +36,22 @@ def test_an_aged_chip_gives_its_stored_outputs(cells, saved_again):
     torch.testing.assert_close(model(X), torch.tensor(stored["chip alone"]))
 
 
+def stored_with_format_2(case):
+    stored, model = read("aged-chips-2.json"), EveryLayer().eval()
+    model.load_state_dict(tensors(stored["weights"]))
+    return nt.load_noise_config(model, stored["cases"][case]["config"]), stored["cases"][case]
+
+
+@pytest.mark.parametrize("case", ["pcm", "standard", "reram", "table", "mapped", "sites"])
+@pytest.mark.parametrize("saved_again", [False, True])
+def test_hardware_of_format_2_gives_its_stored_outputs(case, saved_again):
+    model, stored = stored_with_format_2(case)
+    if saved_again:
+        nt.load_noise_config(model, json.loads(json.dumps(nt.noise_config(model))))
+    with torch.no_grad():
+        torch.testing.assert_close(seeded(model, X), torch.tensor(stored["with seed 1"]))
+
+
 def test_a_checkpoint_of_the_callback_holds_its_chip():
     checkpoint = torch.load(DATA / "callback-1.ckpt", weights_only=True)
     module = Regressor(plain_net()).eval()
@@ -45,9 +61,20 @@ def test_a_checkpoint_of_the_callback_holds_its_chip():
     torch.testing.assert_close(module.net(loader(8).dataset.tensors[1]), expected)
 
 
-def test_a_checkpoint_of_the_callback_resumes_to_the_same_weights():
+@pytest.mark.parametrize("name", ["callback-sites-2", "callback-tiles-2"])
+def test_a_checkpoint_of_format_2_holds_its_hardware(name):
+    checkpoint = torch.load(DATA / f"{name}.ckpt", weights_only=True)
+    module = Regressor(plain_net()).eval()
+    module.load_state_dict(checkpoint["state_dict"])
+    nt.load_noise_config(module, checkpoint["noise_config"])
+    expected = torch.tensor(read(f"{name}.json")["with seed 1"])
+    torch.testing.assert_close(seeded(module.net, loader(8).dataset.tensors[1]), expected)
+
+
+@pytest.mark.parametrize("name", ["callback-1", "callback-sites-2", "callback-tiles-2"])
+def test_a_checkpoint_of_the_callback_resumes_to_the_same_weights(name):
     module = Regressor(plain_net())
     fitter = trainer(nt.training.NoiseAwareTraining(draws=2), max_epochs=2)
-    fitter.fit(module, loader(shuffle=True), loader(8), ckpt_path=DATA / "callback-1.ckpt")
-    expected = tensors(read("callback-1.json")["final weights"])
+    fitter.fit(module, loader(shuffle=True), loader(8), ckpt_path=DATA / f"{name}.ckpt")
+    expected = tensors(read(f"{name}.json")["final weights"])
     torch.testing.assert_close(dict(module.state_dict()), expected, rtol=1e-4, atol=1e-4)
