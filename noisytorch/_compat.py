@@ -94,6 +94,11 @@ def viewed(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def was_written(tensor: Tensor) -> bool:
+    """Whether an in-place operation has run on a new tensor, even one that changed no value."""
+    return tensor._version > 0
+
+
 def inner_tensors(tensor: Any) -> list[Tensor]:
     """Return the tensors that a wrapper subclass, such as a quantised weight, is made of."""
     if not hasattr(tensor, "__tensor_flatten__"):

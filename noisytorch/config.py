@@ -42,7 +42,7 @@ from noisytorch.noise.timeline import Block
 
 __all__ = ["load_noise_config", "noise_config"]
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # Loading finds a class only once it has been imported.
 _BUILT_IN = (Noise, Mismatch, PhaseNoise, ShotNoise, CellTable, PCM, ReRAM, WeightNoise)
 
@@ -130,9 +130,9 @@ def load_noise_config(model: Model, config: Mapping[str, Any]) -> Model:
             f"config must be the dict from noise_config, but is {type(config).__name__}. "
             "Read a saved one with json.load."
         )
-    if (version := config.get("format_version")) not in (1, FORMAT_VERSION):
+    if (version := config.get("format_version")) not in range(1, FORMAT_VERSION + 1):
         raise ValueError(
-            f"This release reads noise configs of format_version 1 and {FORMAT_VERSION}, but this "
+            f"This release reads noise configs of format_version 1 to {FORMAT_VERSION}, but this "
             f"one has {version!r}. Use the dict from noise_config, or upgrade."
         )
     modules = dict(walk(model))

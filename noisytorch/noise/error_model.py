@@ -1,5 +1,6 @@
 """What noise laws and cell models have in common: one formula, and what can be read off it."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,6 +9,8 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from torch import Tensor
+
+from noisytorch._compat import was_written
 
 Rule = Sequence[tuple[float, float]]  # Values of a standard normal, and their weights.
 
@@ -66,14 +69,26 @@ class ErrorModel:
             )
         return result.to(given.dtype)
 
+    def probe(self, values: Tensor) -> Tensor:
+        """Return what the formula makes of some values, with every draw at 1."""
+        raise NotImplementedError
+
+    @functools.cached_property
+    def fingerprint(self) -> float:
+        """A number that tells two formulas apart, even if their classes share a name."""
+        values = torch.cat([probe_values(), -probe_values() / 2])
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            torch.default_generator.manual_seed(0)
+            return float((self.probe(values) - values).nan_to_num(0, 0, 0).abs().sum())
+
     def try_out(self, run: Callable[[Tensor], Tensor]) -> bool:
         """Run the formula on some values, and say whether it has randomness besides its draws."""
-        given = probe_values()
-        with torch.random.fork_rng(devices=[]), torch.no_grad():
-            first = run(given).clone()
-            if not torch.equal(given, probe_values()):
+        with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.no_grad():
+            first = run(given := probe_values()).clone()
+            if was_written(given) or not torch.equal(given, probe_values()):
                 raise TypeError(
-                    f"{type(self).__name__}.apply changes its first argument. Return a new tensor."
+                    f"{type(self).__name__}.apply changes its first argument, which belongs to the "
+                    "model. Return a new tensor: write `signal = signal + ...`, not `+=`."
                 )
             return not torch.allclose(first, run(given), rtol=0, atol=0, equal_nan=True)
 

@@ -201,7 +201,7 @@ class NoiseLaw(ErrorModel):
             formula = functools.partial(self._with_draw, signal, full_scale, kinds, key)
             spread = mean_and_spread(formula, self._rules.get(key, ANY_SHAPE))[1]
             found.append(Spread(key.name, key.shared, 1.0, spread))
-        if self._traits[1]:  # One sample of its own randomness has the right square on average.
+        if self.has_own_randomness:  # One sample has the right square on average.
             again = self._with_draw(signal, full_scale, kinds, None, 0.0)
             found.append(Spread("other", False, 0.5**0.5, again - centre))
         return found
@@ -209,11 +209,21 @@ class NoiseLaw(ErrorModel):
     def _with_draw(
         self, signal: Tensor, full_scale: Any, seen: dict[Any, None], key: Any, value: float
     ) -> Tensor:
+        """Run the law with the draw `key` at a value and the rest at 0, or all at it for None."""
+
         def normals(asked: Ask) -> Tensor:
             seen[asked] = None
-            return signal.new_full((), value * (asked == key)).expand(signal.shape)
+            return signal.new_full((), value * (key in (None, asked))).expand(signal.shape)
 
         return self.apply(signal, Draw(normals, signal, full_scale))
+
+    def probe(self, values: Tensor) -> Tensor:
+        return self._with_draw(values, 1.0, {}, None, 1.0)
+
+    @property
+    def has_own_randomness(self) -> bool:
+        """Whether the law draws from a generator itself, and not only from `draw`."""
+        return self._traits[1]
 
     @functools.cached_property
     def _traits(self) -> tuple[bool, bool, tuple[Ask, ...]]:
@@ -221,7 +231,7 @@ class NoiseLaw(ErrorModel):
         seen: dict[Ask, None] = {}
 
         def tried(full_scale: float | None) -> tuple[bool, bool, tuple[Ask, ...]]:
-            is_random = self.try_out(lambda x: self._with_draw(x, full_scale, seen, None, 0.0))
+            is_random = self.try_out(lambda x: self._with_draw(x, full_scale, seen, None, 1.0))
             return bool(full_scale), is_random, tuple(seen)
 
         try:

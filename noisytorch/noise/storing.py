@@ -1,5 +1,6 @@
 """Laws and cell models as plain data, and back. Loading never imports or evaluates anything."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from typing import Any
@@ -10,13 +11,15 @@ from torch import Tensor
 
 from noisytorch.noise.error_model import ErrorModel
 
+_CHECK = "class fingerprint"  # No field can have this name.
+
 
 def as_data(value: Any, where: str = "") -> Any:
     """Return a model as its class's name and its fields, ready for JSON."""
     if isinstance(value, ErrorModel):
-        cls, names = type(value), [field.name for field in fields(value) if field.init]
+        cls, names = type(value), _field_names(type(value))
         own = {name: as_data(getattr(value, name), f"{cls.__name__}.{name}") for name in names}
-        return {"class": _name(cls), **own}
+        return {"class": _name(cls), **own} | ({} if _is_ours(cls) else {_CHECK: value.fingerprint})
     if isinstance(value, Tensor | np.ndarray):
         dtype = str(value.dtype).removeprefix("torch.")
         return {"tensor" if isinstance(value, Tensor) else "array": value.tolist(), "dtype": dtype}
@@ -38,32 +41,48 @@ def from_data(data: Any) -> Any:
     if not isinstance(data, Mapping):
         return data
     if "class" in data:
-        return _find(data["class"])(**{k: from_data(v) for k, v in data.items() if k != "class"})
+        settings = {k: from_data(v) for k, v in data.items() if k not in ("class", _CHECK)}
+        return _built(data["class"], settings, data.get(_CHECK))
     if "tensor" in data:
         return torch.tensor(data["tensor"], dtype=vars(torch)[data["dtype"]], device="cpu")
     return np.array(data["array"], data["dtype"])
 
 
+def _is_ours(cls: type) -> bool:
+    return cls.__module__.startswith("noisytorch.")
+
+
 def _name(cls: type) -> str:
-    is_ours = cls.__module__.startswith("noisytorch.")  # Ours may move between modules.
-    return cls.__name__ if is_ours else f"{cls.__module__}.{cls.__qualname__}"
+    """Ours may move between modules, so they go by their short names."""
+    return cls.__name__ if _is_ours(cls) else f"{cls.__module__}.{cls.__qualname__}"
 
 
-def _find(name: str) -> type:
-    """A class may have moved, or have been defined again in a notebook. The last one counts."""
+def _built(name: str, settings: dict[str, object], fingerprint: float | None) -> ErrorModel:
+    """A class may have moved, or have been defined again in a notebook with another formula."""
     classes, short = list(_subclasses(ErrorModel)), name.rpartition(".")[2]
     exact = [cls for cls in classes if _name(cls) == name]
-    found = exact or [cls for cls in classes if cls.__name__ == short and "." in _name(cls)]
-    if len({_name(cls) for cls in found}) != 1:
+    found = exact or [cls for cls in classes if cls.__name__ == short and not _is_ours(cls)]
+    if len(found) == 1:
+        return found[0](**settings)
+    models = [cls(**settings) for cls in found if settings.keys() == set(_field_names(cls))]
+    if fingerprint is not None:
+        models = [m for m in models if math.isclose(m.fingerprint, fingerprint, rel_tol=1e-4)]
+    if not models or not all(
+        math.isclose(m.fingerprint, models[0].fingerprint, rel_tol=1e-4) for m in models
+    ):
         raise ValueError(
             f"The config uses the class {name}, but {len(found) or 'no'} classes called {short} "
-            "are defined. Import or define that one before loading."
+            "are defined. Import or define only that one before loading; in a notebook, restart "
+            "the kernel."
         )
-    return found[-1]
+    return models[-1]
 
 
-def _subclasses(cls: type) -> Iterator[type]:
-    inner: type
+def _field_names(cls: type[ErrorModel]) -> list[str]:
+    return [field.name for field in fields(cls) if field.init]
+
+
+def _subclasses(cls: type[ErrorModel]) -> Iterator[type[ErrorModel]]:
     for inner in cls.__subclasses__():
         yield inner
         yield from _subclasses(inner)

@@ -35,7 +35,8 @@ class Costs:
 
     def __init__(self, sampler: Sampler) -> None:
         paths = sampler.paths
-        work = paths.multiplications * _MULTIPLICATION + paths.elements * _ELEMENT
+        # Randomness that the trace cannot follow, such as NumPy's, leaves no elements counted.
+        work = paths.multiplications * _MULTIPLICATION + max(paths.elements, 1) * _ELEMENT
         self._overhead = paths.operations * _OPERATION + paths.calls * _SITE_CALL
         self._sample = work + paths.noisy_elements * _KERNEL_NOISE + self._overhead / sampler.batch
         self._sample += sampler.clean.numel() * _MOMENTS

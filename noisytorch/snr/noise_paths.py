@@ -305,7 +305,8 @@ class _NoiseFlow(DataFlow):
             is_held = ask.per == "chip" and not self.given.many_chips
             return zeros if is_held else self._noisy_zeros(zeros)
 
-        return self.labels(law.apply(signal, Draw(normals, signal, full_scale)))
+        labels = self.labels(law.apply(signal, Draw(normals, signal, full_scale)))
+        return labels | {NOISY, _RANDOM} if law.has_own_randomness else labels
 
     def _causes_in_cells(self, cells: CellModel | None, array: Any, weight: Tensor) -> set[Any]:
         if self.is_noisy(weight):

@@ -163,3 +163,20 @@ def test_even_copies_win_where_the_first_order_model_misleads(monkeypatch):
     monkeypatch.setattr(for_loss.Options, "best", lambda options: options.present)
     plan = nt.plan_mitigation(model, torch.randn(64, 8), extra_neurons=2, loss="mse")
     assert [site.after.copies for site in plan.sites.values()] == [3, 3]
+
+
+def test_a_plan_leaves_a_later_design_as_it_is():
+    model, x = uneven(), torch.randn(128, 32)
+    nt.deploy(model, TILE, x)
+    more_cells = nt.plan_mitigation(model, x, extra_cells=1)
+    less_loss = nt.plan_mitigation(model, x, max_loss=more_cells.predicted_loss)
+    coarse = nt.noise_config(nt.deploy(model, replace(TILE, input_bits=4, output_bits=4), x))
+    built = nt.noise_config(more_cells.apply(model))["sources"]
+    assert [s["crossbar"]["copies"] for s in built] == [
+        tiles.after.copies for tiles in more_cells.tiles.values()
+    ]
+    assert {(s["crossbar"]["input_bits"], s["crossbar"]["output_bits"]) for s in built} == {(4, 4)}
+    assert nt.noise_config(more_cells.undo(model)) == coarse
+    with pytest.raises(ValueError, match="have changed since the plan was made"):
+        less_loss.apply(model)
+    assert nt.noise_config(model) == coarse

@@ -227,3 +227,56 @@ def test_randomness_that_is_not_ours_is_no_noise_free_baseline(own):
     report = nt.predict_snr(model, [0.0], rtol=0.03)
     assert report.std.item() == pytest.approx(1.25**0.5, abs=SIGMAS * report.std_error.item())
     assert report.clean.abs() < SIGMAS / 128**0.5
+
+
+def add_in_place(signal, draw):
+    signal += 0.1 * draw("hum")
+    return signal
+
+
+def add_through_numpy(signal, draw):
+    signal.numpy()[...] += 0.1 * draw("hum").numpy()
+    return signal
+
+
+@pytest.mark.parametrize("formula", [add_in_place, add_through_numpy, lambda x, _: x.relu_()])
+def test_a_law_that_writes_to_its_signal_is_refused(formula):
+    law = law_with(lambda _, signal, draw: formula(signal, draw))
+    for use in nt.NeuronNoise, lambda law: nt.Crossbar(noise=nt.Noise(additive=1) + law):
+        with pytest.raises(TypeError, match="changes its first argument"):
+            use(law)
+
+
+def test_a_law_in_numpy_with_a_straight_through_gradient():
+    def on_the_bench(_, signal, draw):
+        measured = signal.detach().numpy() + 0.1 * np.random.randn(*signal.shape)
+        return signal + (torch.as_tensor(measured, dtype=signal.dtype) - signal).detach()
+
+    np.random.seed(0)
+    layer = nn.Linear(50, 4, bias=False)
+    model = nn.Sequential(nt.NeuronNoise(law_with(on_the_bench)), layer)
+    report = nt.predict_snr(model, torch.randn(50), rtol=0.01)
+    assert ((report.std - 0.1 * layer.weight.norm(dim=1)).abs() < SIGMAS * report.std_error).all()
+    plan = nt.plan_mitigation(model, torch.randn(2, 50), extra_neurons=3, rtol=0.05)
+    assert plan.predicted_gain == pytest.approx(2, abs=2 * plan.gain_error)
+
+
+def test_a_config_tells_two_classes_of_one_name_apart():
+    def defined(power):
+        @dataclass(frozen=True)
+        class Twin(nt.NoiseLaw):
+            level: float
+
+            def apply(self, signal, draw):
+                return signal + self.level * signal.abs() ** power * draw("twin")
+
+        return Twin(0.1)
+
+    laws = defined(1), defined(2), defined(1)
+    for law in laws:
+        config = json.loads(json.dumps(nt.noise_config(site_of(law))))
+        twin = nt.load_noise_config(site_of(nt.Noise()), config)
+        assert torch.equal(seeded(twin, X), seeded(site_of(law), X))
+    del config["sources"][0]["noise"]["class fingerprint"]  # As format 2 has it.
+    with pytest.raises(ValueError, match="3 classes called Twin"):
+        nt.load_noise_config(site_of(nt.Noise()), config)

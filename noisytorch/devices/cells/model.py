@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -168,6 +169,15 @@ class CellModel(ErrorModel):
             if torch.equal(varied(0.01), varied(0.02)):
                 values = values + mean_and_spread(varied, ANY_SHAPE)[1] * draws.made[key]
         return held._replace(weight=values)
+
+    def probe(self, values: Tensor) -> Tensor:
+        def draw(kind: str, device: int = 0, *, per: str = "chip") -> Tensor:
+            return torch.ones_like(values)
+
+        held = self.store(values, values.new_ones(()), 0.0, draw)
+        with suppress(ValueError):  # The model may not hold at that age.
+            held = held.lerp(self.store(values, values.new_ones(()), 3600.0, draw), 0.5)
+        return held
 
     @property
     def has_reads(self) -> bool:

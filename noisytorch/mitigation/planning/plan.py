@@ -1,6 +1,6 @@
 """A design that a planner proposes."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from noisytorch._display import Table, Tabular, listing, with_prefix
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 _SITE_HEADER = ["site", "neurons", "copies", "ghosts", "pilots", "pilot level", "extra"]
 _HARDLY = 1.015  # A gain that takes 3% off the loss.
 _TILE_HEADER = ["layer", "cells", "copies", "input bits", "output bits"]
+_SPENT = {"extra_neurons": (), "extra_cells": ("copies",), "extra_light": ("light",)}
 _FEW = 4  # More layers than this share one row, if they all get the same.
 
 
@@ -159,19 +160,32 @@ class MitigationPlan(Tabular):
                     f"to the model that it was made for, or to one with the same {kind}."
                 )
         check_same_weights(model, self.weights, "plan")
-        new = {
-            arrays[n].state: getattr(t, when)(arrays[n].state.own) for n, t in self.tiles.items()
-        }
+        new = {}
+        for name, layer in self.tiles.items():
+            state = arrays[name].state
+            choice = self._choice(name, TileChoice.of(state.own), getattr(layer, when))
+            new[state] = choice(state.own)
         if any(
             s.crossbar.calibrates_outputs > t.own.crossbar.calibrates_outputs
             for t, s in new.items()
         ):
             raise ValueError("The plan is for tiles with converters. Deploy that design first.")
-        for name, site in self.sites.items():
+        for name, site in self.sites.items() if self.goal in ("extra_neurons", "max_loss") else ():
             sites[name].redundancy = getattr(site, when)
         for timeline, state in new.items():
             timeline.assign(crossbar=state.crossbar, digital=state.digital)
         return model
+
+    def _choice(self, name: str, now: TileChoice, wanted: TileChoice) -> TileChoice:
+        """A plan changes only what it spends, since the model may have been deployed again."""
+        if self.goal != "max_loss":
+            return replace(now, **{part: getattr(wanted, part) for part in _SPENT[self.goal]})
+        if now not in (self.tiles[name].before, self.tiles[name].after):
+            raise ValueError(
+                f'The tiles of "{name}" have changed since the plan was made, so it may not meet '
+                "its loss. Undo any other plan first, or make a new one for this design."
+            )
+        return wanted
 
     def plot(self, ax: "Axes | None" = None) -> "Figure":
         """Draw the loss against the cost, with the plan as it was measured. Return the figure."""
