@@ -4,6 +4,8 @@ import math
 import operator
 from typing import Any
 
+MOST_DRAWS = 1_000_000  # Chips, or calls of a metric. They are made one after another.
+
 
 def as_float(name: str, value: Any) -> float:
     """Return `value` as a float, or raise unless it is one number."""
@@ -55,8 +57,8 @@ def check_number(name: str, value: Any) -> float:
     return number
 
 
-def check_count(name: str, value: Any, least: int) -> int:
-    """Return `value` as an int, or raise unless it is a whole number of at least `least`."""
+def check_count(name: str, value: Any, least: int, most: float = math.inf) -> int:
+    """Return `value` as an int, or raise unless it is a whole number from `least` to `most`."""
     try:
         if isinstance(value, bool):
             raise TypeError
@@ -65,6 +67,8 @@ def check_count(name: str, value: Any, least: int) -> int:
         raise TypeError(f"{name} must be an integer, but is {value!r}.") from None
     if count < least:
         raise ValueError(f"{name} must be at least {least}, but is {count}.")
+    if count > most:
+        raise ValueError(f"{name} must be at most {most:,}, but is {count:,}.")
     return count
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import noisytorch as nt
 from noisytorch.devices.tiles import mapping
@@ -154,3 +155,30 @@ def test_evaluate_and_the_tolerance(prepare):
 
     expected, found = on_both(run, layer, (2000, 4))
     assert found == pytest.approx(expected, rel=0.1)
+
+
+def test_every_call_takes_a_loader_on_the_cpu():
+    def run(model, x):
+        loader = DataLoader(TensorDataset(x.cpu().double(), torch.zeros(len(x))), 128)
+        nt.precondition(nt.deploy(model, nt.Crossbar(weight_bits=4), loader), loader)
+        report = nt.training.adapt(model, loader, steps=1, trainable="biases", learning_rate=1e-9)
+        plan = nt.plan_mitigation(model, loader, extra_cells=0)
+        found = nt.blame(model, loader).total, report.before, plan.present_loss
+        nt.calibrate(nt.add_noise(model, MILD), loader)
+        return *found, nt.cost(model, x.cpu()).energy, nt.noise_sites(model)[""].range.full_scale
+
+    expected, found = on_both(run, layer, (256, 4))
+    assert found == pytest.approx(expected, rel=1e-3)
+
+
+def test_nested_inputs_are_moved_and_lengths_stay_on_the_cpu():
+    class Packing(nn.GRU):
+        def forward(self, batch, lengths, mask=None):
+            seen.append([x.device for x in (batch["x"][0], lengths, mask)])
+
+    seen, x, lengths = [], torch.ones(2, 3, 4), torch.tensor([3, 2])
+    with OtherDevice():
+        model, there = Packing(4, 4).to(DEVICE), x.to(DEVICE)
+        nt.cost(model, ({"x": [x]}, lengths, x))
+        nt.cost(model, {"batch": {"x": [there]}, "lengths": lengths, "mask": x})
+    assert seen == [[DEVICE, CPU, DEVICE], [DEVICE, CPU, CPU]]

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from noisytorch._checks import MOST_DRAWS
 from noisytorch.noise.complex_signals import real_like
 from noisytorch.noise.draws import fresh_normals
 from noisytorch.noise.law import Ask, Draw, NoiseLaw
@@ -189,6 +190,11 @@ class Response:
 
         if count == 1 or self.gaussian is not None:  # The mean of Gaussians is a narrower one.
             return emitted(signal, count**-0.5)
+        if count > MOST_DRAWS:
+            raise ValueError(
+                f"Each copy, ghost and pilot of {law!r} is drawn on its own, so there may be at "
+                f"most {MOST_DRAWS:,}, but there are {count:,}. Call mitigate with fewer."
+            )
         most = max(1, _ELEMENTS_AT_ONCE // max(signal.numel(), 1))
         sizes = [min(most, count - done) for done in range(0, count, most)]
         sums = (emitted(signal.expand(size, *signal.shape)).sum(0) for size in sizes)

@@ -1,6 +1,8 @@
 """Inputs as users bring them, and the tensor that a model returns."""
 
 import copy
+import inspect
+import itertools
 from collections.abc import Mapping
 from numbers import Number
 from typing import Any, NamedTuple
@@ -10,6 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from noisytorch._compat import tree_map
+from noisytorch.convert.wrapper import unwrapped
+from noisytorch.running.flow import tensors_in
 
 
 class Arguments(NamedTuple):
@@ -29,10 +33,44 @@ class Arguments(NamedTuple):
 
 
 def as_arguments(model: nn.Module, inputs: Any) -> Arguments:
-    """Read a tensor, array or list of numbers, a tuple of arguments, or a mapping of keywords."""
+    """Read a tensor, array or list of numbers, a tuple of arguments, or a mapping of keywords.
+
+    The result is on the model's device.
+    """
     if isinstance(inputs, Arguments):
         return inputs
     reader = _Reader(model)
+    given = _read(reader, inputs)
+    return given if reader.leaves_in_place(inputs) else _moved(model, given, reader.device)
+
+
+def positional_names(module: nn.Module) -> list[str]:
+    """Return the names under which a module's forward pass takes arguments by position."""
+    parameters = inspect.signature(unwrapped(module).forward).parameters.values()
+    return [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+
+
+def _moved(model: nn.Module, arguments: Arguments, device: torch.device | None) -> Arguments:
+    """Move all but the lengths for a recurrent layer, which torch packs on the CPU."""
+    may_pack = any(isinstance(module, nn.RNNBase) for module in model.modules())
+
+    def move(item: Any) -> Any:
+        if not hasattr(item, "to") or callable(item):
+            return item
+        # The `to` of a tokenizer's batch works in place.
+        return (item if isinstance(item, Tensor) else copy.copy(item)).to(device)
+
+    def placed(name: str, value: Any) -> Any:
+        if may_pack and "len" in name and getattr(value, "ndim", 0) == 1:
+            return value
+        return tree_map(move, value, is_leaf=lambda item: hasattr(item, "to"))
+
+    names = itertools.chain(positional_names(model), itertools.repeat(""))
+    kwargs = {name: placed(name, value) for name, value in arguments.kwargs.items()}
+    return Arguments(tuple(map(placed, names, arguments.args)), kwargs)
+
+
+def _read(reader: "_Reader", inputs: Any) -> Arguments:
     if isinstance(inputs, Mapping):
         return Arguments((), {key: reader.argument(value) for key, value in inputs.items()})
     if type(inputs) is tuple:
@@ -71,10 +109,20 @@ class _Reader:
         parameters = [p for p in model.parameters() if p.is_floating_point() or p.is_complex()]
         dtypes = {p.dtype.to_real() for p in parameters}
         self.dtype = dtypes.pop() if len(dtypes) == 1 else None
-        self.device = parameters[0].device if parameters else None
+        devices = [tensor.device for tensor in parameters or model.buffers()]
+        self.device = devices[0] if devices else None
+        # A model that is spread over devices, or that accelerate offloads, moves its own inputs.
+        self._places_itself = len(set(devices)) != 1 or hasattr(model, "_hf_hook")
         self.takes_indices = any(
             isinstance(module, nn.Embedding | nn.EmbeddingBag) for module in model.modules()
         )
+
+    def leaves_in_place(self, inputs: Any) -> bool:
+        """Whether no tensor is to move. Of a batch that is partly on the device, none is."""
+        if self._places_itself or self.device == torch.device("cpu"):
+            return True
+        given = dict(inputs) if isinstance(inputs, Mapping) else inputs
+        return any(tensor.device == self.device for tensor in tensors_in(given))
 
     def tensor(self, value: Any) -> Tensor:
         if isinstance(value, Tensor):

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from noisytorch._checks import check_count, check_flag, check_number
+from noisytorch._checks import MOST_DRAWS, check_count, check_flag, check_number
 from noisytorch._display import Table, Tabular, duration
 from noisytorch.devices.weights import ages_of, checked_ages
 from noisytorch.noise.draws import rank
 from noisytorch.running.ranks import await_ranks, gather, ranks
-from noisytorch.task.scoring import Metric, mean_and_error, scoring
+from noisytorch.task.scoring import Metric, describe_baseline, mean_and_error, scoring
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -25,14 +25,16 @@ class Evaluation(Tabular):
     """A metric on several chips, each followed through its ages. It prints as a table.
 
     Attributes:
-        clean: The metric on ideal hardware.
+        clean: The metric of the present weights on ideal hardware, unless a baseline was given.
         values: The metric on each chip, shaped (ages, chips).
         ages: In seconds.
+        clean_is_given: Whether `clean` is the baseline that the call was given.
     """
 
     clean: float
     values: Tensor
     ages: tuple[float, ...]
+    clean_is_given: bool = False
 
     @property
     def mean(self) -> Tensor:
@@ -82,8 +84,8 @@ class Evaluation(Tabular):
         for age, *figures in zip(self.ages, *(column.tolist() for column in columns), strict=True):
             forms = zip(figures, (".4g", ".2g", ".2g", ".4g", ".4g"), strict=True)
             rows.append([duration(age), *(format(*pair) for pair in forms)])
-        title = f"Metric over {chips} chip{'s' * (chips > 1)}; without noise it is {self.clean:.4g}"
-        return Table(title, rows)
+        baseline = describe_baseline(self.clean, self.clean_is_given)
+        return Table(f"Metric over {chips} chip{'s' * (chips > 1)}; {baseline}", rows)
 
 
 def evaluate(
@@ -103,13 +105,15 @@ def evaluate(
     Args:
         model: A noisy model.
         metric: Takes the model and returns one number, such as its accuracy or perplexity.
-        chips: How many chips to make.
+        chips: How many chips to make, at most a million.
         ages: Seconds since programming. By default it is the present age alone.
-        clean: The baseline score, for a model whose own randomness leaves it no noise-free one.
+        clean: The baseline score. By default it is that of the present weights without noise. Give
+            one after training, as from `Adaptation.baseline`, or for a model whose own randomness
+            leaves it no noise-free score.
         shared: Under torch.distributed, let each rank score some of the chips. Every rank must then
             make this call, with a metric that uses all of the data and no collective.
     """
-    chips, times = check_count("chips", chips, 1), checked_ages(model, ages)
+    chips, times = check_count("chips", chips, 1, MOST_DRAWS), checked_ages(model, ages)
     if check_flag("shared", shared):
         await_ranks("Call evaluate on every rank, or pass shared=False to use this rank alone.")
     own = range(rank(), chips, ranks()) if shared else range(chips)
@@ -121,4 +125,5 @@ def evaluate(
         for chip, scores in part.items()
     }
     values = torch.tensor([found[chip] for chip in range(chips)], dtype=torch.float64, device="cpu")
-    return Evaluation(scorer.clean, values.T, times or ages_of(model)[-1:] or (0.0,))
+    times = times or ages_of(model)[-1:] or (0.0,)
+    return Evaluation(scorer.clean, values.T, times, scorer.clean_is_given)

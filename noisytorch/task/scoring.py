@@ -53,9 +53,22 @@ def check_scales(model: nn.Module) -> None:
         )
 
 
+def check_noise_ran(model: nn.Module) -> None:
+    """After a noisy pass, raise if all of the noise is on matrices that multiplied no signal."""
+    if all(slot.source.dormant for slot in slots(model)):
+        raise ValueError("None of the model's noise ran. See audit(model, inputs).")
+
+
 def mean_and_error(scores: Tensor) -> tuple[Tensor, Tensor]:
     """Return the mean over the last dimension, and its standard error."""
     return scores.mean(-1), scores.std(-1) / math.sqrt(scores.shape[-1])
+
+
+def describe_baseline(clean: float, is_given: bool) -> str:
+    """Say what a report's scores are to be compared with. Training changes the noise-free one."""
+    if is_given:
+        return f"the baseline given as clean= is {clean:.4g}"
+    return f"with the present weights and without noise it is {clean:.4g}"
 
 
 class Scorer:
@@ -64,7 +77,7 @@ class Scorer:
     Draw n is the same at every scale, so differences between scales scatter little.
 
     Attributes:
-        clean: The metric on ideal hardware.
+        clean: The metric on ideal hardware, or the baseline that was given.
         chips: Whether the draws have "one" chip or "many". None without weight noise.
         ages: Those of the chips, in seconds.
     """
@@ -74,7 +87,7 @@ class Scorer:
     ) -> None:
         self.chips, self.ages = chips, ages_of(runner.model)
         self._runner, self._metric, self._progress = runner, metric, progress
-        self._must_wake = False
+        self._must_wake, self.clean_is_given = False, clean is not None
         if clean is None:
             with noiseless(runner.model), refusing_own_randomness(runner.model):
                 clean = self.score(0)
@@ -100,8 +113,8 @@ class Scorer:
         except (TypeError, ValueError, RuntimeError):
             raise TypeError(f"metric must return a single number, but gave {value!r}.") from None
         self._runner.rewind()
-        if self._must_wake and all(slot.source.dormant for slot in slots(self._runner.model)):
-            raise ValueError("None of the model's noise ran. See audit(model, inputs).")
+        if self._must_wake:
+            check_noise_ran(self._runner.model)
         self._progress.update()
         return score
 

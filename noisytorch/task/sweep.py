@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from noisytorch._checks import check_count, check_level
+from noisytorch._checks import MOST_DRAWS, check_count, check_level
 from noisytorch._display import Table, Tabular
 from noisytorch.noise.chip import describe_chips
-from noisytorch.task.scoring import Metric, check_scales, mean_and_error, scoring
+from noisytorch.task.scoring import Metric, check_scales, describe_baseline, mean_and_error, scoring
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -24,9 +24,10 @@ class NoiseSweep(Tabular):
     Attributes:
         scales: Multiples of the model's noise, shaped (scales,).
         scores: The metric in each draw, shaped (scales, repeats).
-        clean: The metric on ideal hardware.
+        clean: The metric of the present weights on ideal hardware, unless a baseline was given.
         chips: With weight noise, whether the draws have "one" chip or "many". Else None.
         ages: The ages of those chips, in seconds.
+        clean_is_given: Whether `clean` is the baseline that the call was given.
     """
 
     scales: Tensor
@@ -34,6 +35,7 @@ class NoiseSweep(Tabular):
     clean: float
     chips: str | None
     ages: tuple[float, ...]
+    clean_is_given: bool = False
 
     @property
     def mean(self) -> Tensor:
@@ -72,7 +74,8 @@ class NoiseSweep(Tabular):
         columns = torch.stack([self.scales, self.mean, self.error, self.std], 1).tolist()
         rows = [list(map(format, row, (".4g", ".4g", ".2g", ".2g"))) for row in columns]
         header = ("scale", "mean", "error", "std")
-        return Table(f"{draws}; without noise it is {self.clean:.4g}", [header, *rows])
+        baseline = describe_baseline(self.clean, self.clean_is_given)
+        return Table(f"{draws}; {baseline}", [header, *rows])
 
 
 def noise_sweep(
@@ -94,12 +97,14 @@ def noise_sweep(
         model: A model with sites or weight noise.
         metric: Takes the model and returns one number, such as its accuracy.
         scales: Multiples of the present noise. At 0, clipping and rounding remain.
-        repeats: Calls of `metric` at each scale.
+        repeats: Calls of `metric` at each scale, at most a million.
         chips: With weight noise, "one" keeps the present chip and "many" draws a new one of the
             same age each time. "auto" is "one" while `program` holds a chip.
-        clean: The baseline score, for a model whose own randomness leaves it no noise-free one.
+        clean: The baseline score. By default it is that of the present weights without noise. Give
+            one after training, as from `Adaptation.baseline`, or for a model whose own randomness
+            leaves it no noise-free score.
     """
-    repeats = check_count("repeats", repeats, 2)
+    repeats = check_count("repeats", repeats, 2, MOST_DRAWS)
     try:
         given = list(scales)
     except TypeError:
@@ -110,4 +115,11 @@ def noise_sweep(
     check_scales(model)
     with scoring(model, metric, chips, clean, 1 + repeats * len(checked)) as scorer:
         scores = torch.stack([scorer.scores(scale, repeats) for scale in checked])
-    return NoiseSweep(scores.new_tensor(checked), scores, scorer.clean, scorer.chips, scorer.ages)
+    return NoiseSweep(
+        scores.new_tensor(checked),
+        scores,
+        scorer.clean,
+        scorer.chips,
+        scorer.ages,
+        scorer.clean_is_given,
+    )

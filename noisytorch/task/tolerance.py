@@ -150,9 +150,8 @@ class _Drops:
         name = self.parameter and self.parameter.name
         where = f"With {name}={value:.3g}" if name else f"At {value:.0e} times the present noise"
         what, drop = "value" if name else "scale", sum(self(value, draw) for draw in range(4)) / 4
-        facts = (
-            f"{where} the metric is worse by {drop:.4g} than its noise-free {self.scorer.clean:.4g}"
-        )
+        baseline = "the given" if self.scorer.clean_is_given else "its noise-free"
+        facts = f"{where} the metric is worse by {drop:.4g} than {baseline} {self.scorer.clean:.4g}"
         if always_passes:
             return (
                 f"{facts}, so no {what} crosses max_drop={self.most:g}. Check that max_drop is in "

@@ -73,3 +73,23 @@ def test_bad_prices_are_refused():
         nt.Prices(analog_mac=-1)
     with pytest.raises(TypeError, match="must be a Prices"):
         nt.cost(mlp(), torch.ones(4), {"analog_mac": 1})
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_signal_that_is_not_finite_is_refused(bad):
+    x = torch.randn(8, 4)
+    on_tiles = nt.deploy(mlp(), nt.Crossbar.standard(input_scaling="sample"), x)
+    x[3, 1] = bad
+    for model in (on_tiles, nt.add_noise(mlp(), nt.ShotNoise(10))):
+        with pytest.raises(ValueError, match="NaN or infinite at 0"):
+            nt.cost(model, x)
+
+
+@pytest.mark.parametrize("precision", ["ieee", "tf32"])
+def test_the_precision_that_the_user_set_is_borne_and_kept(precision, monkeypatch):
+    lstm, x, backends = nn.LSTM(3, 5), torch.randn(4, 2, 3), torch.backends
+    monkeypatch.setattr(backends, "fp32_precision", precision)
+    assert nt.cost(lstm, x).digital_macs == 8 * 20 * 8
+    assert backends.fp32_precision == backends.mkldnn.fp32_precision == precision
+    assert backends.mkldnn.enabled
+    assert backends.cudnn.enabled

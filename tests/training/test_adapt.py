@@ -181,3 +181,24 @@ def test_bad_arguments_leave_the_model_as_it_was(arguments, message):
         adapt(**{"model": model, "batches": X, "steps": 3} | arguments)
     assert state(model) == first
     assert all(p.requires_grad for p in model.parameters())
+
+
+def test_the_report_gives_the_original_baseline_and_results_say_which_they_have():
+    model = deployed()
+    clean = nt.remove_noise(copy.deepcopy(model)).eval()(X).detach()
+
+    def closeness(model):
+        return 1 - F.mse_loss(model(X), clean)
+
+    report = adapt(model, X.split(50), steps=30, learning_rate=0.1)
+    adapted = state(model)
+    assert report.baseline(model, closeness) == 1
+    assert state(model) == adapted
+    assert "clean=report.baseline" in str(report)
+    for call in (nt.evaluate, nt.noise_sweep):
+        own, given = call(model, closeness), call(model, closeness, clean=1)
+        assert own.clean < 0.999
+        assert "with the present weights" in str(own)
+        assert "the baseline given as clean= is 1\n" in str(given)
+    with pytest.raises(ValueError, match="the one that was adapted"):
+        report.baseline(nt.deploy(mlp(16, 4), nt.Crossbar(), X), closeness)

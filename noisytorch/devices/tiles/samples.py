@@ -12,6 +12,7 @@ from noisytorch._display import listing
 from noisytorch.convert.sites import intercepting, watching
 from noisytorch.convert.slots import Slot, slots
 from noisytorch.devices.tiles.array import Key, Placed, TileArray
+from noisytorch.devices.tiles.limits import check_size
 from noisytorch.devices.tiles.programming import Setup
 from noisytorch.noise.draws import rank
 from noisytorch.running.inputs import Arguments, as_arguments
@@ -125,6 +126,7 @@ def sample_inputs(
     ):
         batches = (as_arguments(model, batch) for batch in inputs)
         for arguments in batches if loss is None else in_parts(runner, batches, samples, loss):
+            known = sum(map(len, samples.values()))
             if loss is None:
                 arguments.call(model)
             else:
@@ -133,10 +135,19 @@ def sample_inputs(
                     sample, signal, _ = waiting.pop()
                     sample.add(signal, slopes.pop() if slopes else None, generator)
             runner.rewind()
+            if sum(map(len, samples.values())) > known:
+                _check_size(runner, samples)
     found = {slot: list(samples[slot.source].values()) for slot in chosen}
     if shared:
         _pool(found)
     return found
+
+
+def _check_size(runner: Runner, samples: dict[TileArray, dict[Key, InputSample]]) -> None:
+    """Count the matrices that have run so far, with those of the tiles that stay as they are."""
+    arrays = [source for source in runner.sources if isinstance(source, TileArray)]
+    matrices = [(piece.shape, a.crossbar) for a in arrays for _, piece in samples.get(a, a.used)]
+    check_size(matrices, runner.model)
 
 
 def in_parts(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from noisytorch._checks import check_count, check_level
+from noisytorch._checks import MOST_DRAWS, check_count, check_level
 from noisytorch._display import Table, Tabular, listing
 from noisytorch.dynamics import checks
 from noisytorch.dynamics.circuits.values import CircuitValues
@@ -159,7 +159,8 @@ def mismatch_yield(
     """
     if not isinstance(mismatch, Mismatch):
         raise TypeError(f"mismatch must be like Mismatch(currents=0.05), but is {mismatch!r}.")
-    table, chips = list(zip(*read_table(table), strict=True)), check_count("chips", chips, 1)
+    table = list(zip(*read_table(table), strict=True))
+    chips = check_count("chips", chips, 1, MOST_DRAWS)
     probability = checks.as_probability("probability", probability)
     if time is None:
         net, method = _judged(circuit)

@@ -14,6 +14,7 @@ from noisytorch.convert.scaling import active_sources
 from noisytorch.convert.shapes import weight_shapes
 from noisytorch.convert.slots import Slot
 from noisytorch.convert.wrapper import wrapper_changes
+from noisytorch.devices.tiles.limits import check_size
 from noisytorch.devices.weights import ages_of, which_chips
 from noisytorch.mitigation.neuron_counts import count_neurons
 from noisytorch.mitigation.planning.held_out import Split, ratio_bar
@@ -136,6 +137,12 @@ class LossTestbed:
 
     def judged(self, design: Design) -> Judged:
         """Measure a design on the inputs that judge. All designs get the same chips and draws."""
+        matrices = (
+            (grid[:3], design.get(tiles.slot, tiles.present).design(tiles.crossbar))
+            for tiles in self.tiles
+            for grid in tiles.use.grids.values()
+        )
+        check_size(matrices, self.model)
         with self._built(design):
             batches = self.split.judging
             tally = measure(self.model, batches, self.loss, self.chips, _LOSS, wants_charges=False)

@@ -23,7 +23,7 @@ from noisytorch.running.runner import Runner, evaluating, frozen
 from noisytorch.running.sample_axes import SampleAxes, find_sample_axes
 from noisytorch.task.blaming.knobs import Knobs
 from noisytorch.task.blaming.tally import Round, Tally
-from noisytorch.task.scoring import numbered_draw
+from noisytorch.task.scoring import check_noise_ran, numbered_draw
 
 FEWEST_CHIPS = 4
 _LARGE = 2**23  # Outputs. Fresh memory for a backward pass would cost as much as the pass.
@@ -132,6 +132,8 @@ class _Meter:
                 f"The loss {self.loss.name} is NaN or infinite. Check the inputs, or pass an "
                 "output= that stays finite."
             )
+        if not self.tally.parts:
+            check_noise_ran(self.runner.model)
         self.tally.add(found, part.number, losses, part.clean.owners.cpu(), part.floor)
         excess = float(losses.sum()) - part.floor
         for points in [self.points] if self.points else _POINTS * self.wants_charges:

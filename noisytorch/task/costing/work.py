@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from noisytorch._compat import DispatchMode, without_dispatch_modes
+from noisytorch._display import listing
 from noisytorch.convert.layers.kinds import WEIGHT_LAYERS, walk
 from noisytorch.convert.layers.matrix import Matrix
 from noisytorch.convert.places import CONVERTER
@@ -207,8 +209,8 @@ class Usage(DispatchMode):
             with (
                 torch.no_grad(),
                 sdpa_kernel(SDPBackend.MATH),
-                torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
-                torch.backends.cudnn.flags(enabled=False),
+                _disabled(torch.backends.mkldnn),
+                _disabled(torch.backends.cudnn),
                 intercepting(self.slots, self._pass),
                 self,
             ):
@@ -237,11 +239,13 @@ class Usage(DispatchMode):
             )
             if source.noise.light:
                 use.light += float(tensor.abs().clamp(max=source.response.limit).sum())
+                _check_finite(slot, use.light)
             return tensor
         if not source.is_tiled:
             self.cells[slot][matrix] = tensor.numel()
             return Matrix(tensor)
         with without_dispatch_modes():
+            _check_finite(slot, float(tensor.sum()))
             self.tiles[slot].note(matrix, tensor)
             return matrix.ideal(tensor)
 
@@ -264,6 +268,24 @@ class Usage(DispatchMode):
             in_cells = Work(analog_macs=macs, energy=macs * prices.analog_mac, macs=macs)
             found[name] += in_cells if name in analog else digital_work(macs, prices)
         return {name: work for name, work in found.items() if work != Work()}
+
+
+def _check_finite(slot: Slot, total: float) -> None:
+    """Second reads and photons are counted from the signal's values."""
+    if not math.isfinite(total):
+        raise ValueError(
+            f"The signal is NaN or infinite at {listing([slot.name])}. Check the inputs."
+        )
+
+
+@contextmanager
+def _disabled(backend: Any) -> Iterator[None]:
+    """Its own `flags()` reads `allow_tf32`, which raises once `fp32_precision` has been set."""
+    was_enabled, backend.enabled = backend.enabled, False
+    try:
+        yield
+    finally:
+        backend.enabled = was_enabled
 
 
 def _makes_analog(slot: Slot) -> bool:

@@ -2,22 +2,24 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from noisytorch._checks import check_count, check_flag, check_positive
 from noisytorch._display import Table, Tabular, duration
 from noisytorch.convert.scaling import active_sources
+from noisytorch.convert.wrapper import unwrapped
 from noisytorch.devices.ranges.learning import start_learning
 from noisytorch.devices.weights import ages_of, checked_ages, which_chips
 from noisytorch.running.losses import Loss, LossChoice
 from noisytorch.running.ranks import await_ranks
 from noisytorch.running.runner import eval_mode
+from noisytorch.task.scoring import Metric, scoring
 from noisytorch.training.adapting.held_out import split_batches
-from noisytorch.training.adapting.run import Run
+from noisytorch.training.adapting.run import Run, swapped
 from noisytorch.training.adapting.trainable import Trainable, trainable_parts
 from noisytorch.training.chips import (
     CLIP,
@@ -37,12 +39,14 @@ class Adaptation(Tabular):
         history: Its value on the held-out batches, by the number of steps.
         best_step: The step whose weights and ranges the model now has. At 0 it is as it was.
         ages: Those of the chips, in seconds.
+        original: What each trained parameter was at the call, by name and on the CPU.
     """
 
     loss: str
     history: dict[int, float]
     best_step: int
     ages: tuple[float, ...]
+    original: dict[str, Tensor] = field(default_factory=dict, compare=False)
 
     @property
     def before(self) -> float:
@@ -54,13 +58,32 @@ class Adaptation(Tabular):
         """The held-out loss now."""
         return self.history[self.best_step]
 
+    def baseline(self, model: nn.Module, metric: Metric) -> float:
+        """Return the metric of the model as it was before `adapt`, without noise.
+
+        Pass it as `clean=` to `evaluate`, `noise_sweep` or `noise_tolerance`. Their own baseline is
+        the adapted weights, which may score less without noise, and so hide a part of the drop.
+        """
+        named = dict(unwrapped(model).named_parameters())
+        for name, value in self.original.items():
+            if name not in named or named[name].shape != value.shape:
+                raise ValueError(
+                    f'This model has no parameter "{name}" of shape {tuple(value.shape)}. Pass the '
+                    "one that was adapted."
+                )
+        weights = [named[name] for name in self.original]
+        values = [value.to(named[name], copy=True) for name, value in self.original.items()]
+        with swapped(weights, values), scoring(model, metric, "auto", None, 1) as scorer:
+            return scorer.clean
+
     def table(self) -> Table:
         ages = f", at an age of {' and '.join(map(duration, self.ages))}" if self.ages else ""
         rows = [("", "step", self.loss), ("before", "0", f"{self.before:.4g}")]
         rows += [("after", str(self.best_step), f"{self.after:.4g}")]
-        note = "No step helped, so the model is as it was. Try more steps or another learning_rate."
-        title = f"Held-out loss against the clean model{ages}"
-        return Table(title, rows, [] if self.best_step else [note])
+        note = "To evaluate against that model too, pass clean=report.baseline(model, metric)."
+        none = "No step helped, so the model is as it was. Try more steps or another learning_rate."
+        title = f"Held-out loss against the clean model as it was{ages}"
+        return Table(title, rows, [note if self.best_step else none])
 
 
 def adapt(
@@ -122,4 +145,6 @@ def adapt(
             raise ValueError(f'trainable={trainable!r} leaves nothing to train. Try "all".')
         clip_trained(model, clip, weights)
         run.train(stream, ranges, steps, rate)
-    return Adaptation(measure.name, run.history, run.best_step, times or ages_of(model))
+    names = {weight: name for name, weight in unwrapped(model).named_parameters()}
+    original = {names[w]: first.cpu() for w, first in zip(weights, run.first, strict=True)}
+    return Adaptation(measure.name, run.history, run.best_step, times or ages_of(model), original)

@@ -16,9 +16,8 @@ from noisytorch.noise.draws import own_streams
 from noisytorch.running.inputs import Arguments
 from noisytorch.running.losses import Loss
 from noisytorch.running.ranks import average_gradients, gather
-from noisytorch.training.chips import (
-    on_chip,
-)
+from noisytorch.task.scoring import check_noise_ran
+from noisytorch.training.chips import on_chip
 from noisytorch.training.ranges import RANGE_RATE, adam, drop_overflow
 
 _MOST_CHECKS, _FEWEST_BETWEEN = 10, 25  # Checks of the held-out loss, and steps between them.
@@ -42,10 +41,11 @@ class Run:
     ) -> None:
         self._model, self._weights, self._loss, self._held = model, weights, loss, held
         self._ages, self._chips, self._shared = ages, chips, shared
-        self._first = [weight.detach().clone() for weight in weights]
+        self.first = [weight.detach().clone() for weight in weights]
         self._seed = int(torch.randint(2**31, (), device="cpu"))
         self.history, self.best_step = {0: self._held_out_loss()}, 0
-        self._best: list[tuple[Tensor, Tensor]] = list(zip(weights, self._first, strict=True))
+        check_noise_ran(model)
+        self._best: list[tuple[Tensor, Tensor]] = list(zip(weights, self.first, strict=True))
         if not math.isfinite(self.history[0]):
             raise ValueError(
                 f"The held-out loss is {self.history[0]} at the start. Check the batches."
@@ -124,15 +124,8 @@ class Run:
         return on_chip(self._model, ages, is_new=self._chips == "many")
 
     def _clean(self, batch: Arguments) -> Tensor:
-        own = [weight.data for weight in self._weights]
-        try:
-            for weight, first in zip(self._weights, self._first, strict=True):
-                weight.data = first
-            with torch.no_grad(), noiseless(self._model):
-                return self._loss.run(self._model, batch).values
-        finally:
-            for weight, data in zip(self._weights, own, strict=True):
-                weight.data = data
+        with swapped(self._weights, self.first), torch.no_grad(), noiseless(self._model):
+            return self._loss.run(self._model, batch).values
 
     def _held_out_loss(self) -> float:
         """Every check has the same draws and chips, so their differences scatter little."""
@@ -150,6 +143,19 @@ class Run:
                 total, count = total + float(items.sum()), count + len(items)
         parts = gather((total, count)) if self._shared else [(total, count)]
         return sum(part[0] for part in parts) / max(sum(part[1] for part in parts), 1)
+
+
+@contextmanager
+def swapped(weights: Sequence[Tensor], values: Sequence[Tensor]) -> Iterator[None]:
+    """Within the block, the weights have other values."""
+    own = [weight.data for weight in weights]
+    try:
+        for weight, value in zip(weights, values, strict=True):
+            weight.data = value
+        yield
+    finally:
+        for weight, data in zip(weights, own, strict=True):
+            weight.data = data
 
 
 def _step_size(values: Tensor) -> float:
