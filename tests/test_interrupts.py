@@ -1,6 +1,7 @@
 """After Ctrl-C, the model and the next call are as if the stopped call had never been made."""
 
 import gc
+import inspect
 import itertools
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from torch import nn
 
 import noisytorch as nt
 from noisytorch._kernels.jit import kernel
+from noisytorch.task.blaming.measuring import measure
 from tests.models import seeded
 
 X = torch.linspace(-1, 1, 20).view(5, 4)
@@ -37,6 +39,11 @@ def noisy(**options):
     return nt.add_weight_noise(model, nt.WeightNoise(0.1))
 
 
+def used():
+    (model := noisy())(X)
+    return model
+
+
 def at_every_call(watch, function, *args):
     gc.disable()  # A collection makes calls of its own, in which Python swallows any exception.
     sys.setprofile(lambda frame, kind, _: kind == "call" and watch(frame))
@@ -47,26 +54,109 @@ def at_every_call(watch, function, *args):
         gc.enable()
 
 
-def test_an_audit_may_be_stopped_anywhere(ctrl_c):
-    expected, report, calls = seeded(noisy(), X), nt.audit(noisy(), X), []
-    at_every_call(lambda _: calls.append(None), nt.audit, noisy(), X)
-    for stop in range(1, len(calls) - 50, len(calls) // 150):
-        model, count = noisy(), itertools.count(-stop)
+def on_tiles():
+    torch.manual_seed(0)
+    return nt.deploy(Counting(), nt.Crossbar.standard(), X)
+
+
+@torch.no_grad()
+def closeness(model):
+    noisy = model(X)
+    with nt.noiseless(model):
+        return -(noisy - model(X) + 1).square().mean()
+
+
+ANALYSES = {
+    "audit": (used, lambda m: nt.audit(m, X)),
+    "evaluate": (on_tiles, lambda m: nt.evaluate(m, closeness, chips=2, ages=[60])),
+    "noise_sweep": (used, lambda m: nt.noise_sweep(m, closeness, [2], repeats=2)),
+    "noise_tolerance": (used, lambda m: nt.noise_tolerance(m, closeness, max_drop=9, rtol=0.5)),
+    "blame": (on_tiles, lambda m: nt.blame(m, X)),
+    "cost": (on_tiles, lambda m: nt.cost(m, X)),
+    "plan_mitigation": (on_tiles, lambda m: nt.plan_mitigation(m, X, extra_cells=1)),
+    "measure_snr": (used, lambda m: nt.measure_snr(m, X, repeats=4)),
+    "predict_snr": (used, lambda m: nt.predict_snr(m, X, rtol=0.5, budget=False)),
+    "noise_penalty": (used, lambda m: nt.noise_penalty(m, X)),
+    "mitigate": (used, lambda m: nt.mitigate(m, "fc", pilots=1, inputs=X)),
+    "calibrate": (used, lambda m: nt.calibrate(m, X, input_bits=4)),
+    "deploy": (on_tiles, lambda m: nt.deploy(m, nt.Crossbar.standard(rows=2), X)),
+    "precondition": (on_tiles, lambda m: nt.precondition(m, X)),
+    "adapt": (on_tiles, lambda m: nt.training.adapt(m, [X, X], steps=2)),
+}
+
+
+def condition(model):
+    """All that an analysis changes for a while, in the model and in torch."""
+    return (
+        nt.noise_config(model),
+        [(m.training, len(m._forward_hooks), len(m._forward_pre_hooks)) for m in model.modules()],
+        [parameter.requires_grad for parameter in model.parameters()],
+        seeded(model, X).tolist(),
+        (torch.is_grad_enabled(), torch.backends.mkldnn.enabled),
+        (torch._C._len_torch_dispatch_stack(), torch._C._len_torch_function_stack()),
+        len(nn.modules.module._global_forward_pre_hooks),
+    )
+
+
+@pytest.mark.parametrize("name", ANALYSES)
+def test_an_analysis_may_be_stopped_wherever_a_block_opens_or_closes(name, ctrl_c, monkeypatch):
+    def few_rounds(model, batches, loss, chips, precision, **options):
+        return measure(model, batches, loss, chips, precision._replace(effort=0), **options)
+
+    for module in ("task.blaming.blame", "mitigation.planning.loss_testbed"):
+        monkeypatch.setattr(f"noisytorch.{module}.measure", few_rounds)
+    build, analyse = ANALYSES[name]
+
+    def run(model, stop):
+        """Press before the given call of `__enter__` or `__exit__`, and return their number."""
+        count = itertools.count()
+
+        def watch(frame):
+            if frame.f_code.co_name in ("__enter__", "__exit__") and next(count) == stop:
+                ctrl_c()
+
+        at_every_call(watch, analyse, model)
+        return next(count)
+
+    analyse(build())  # A first call also imports and compiles.
+    edges = run(finished := build(), None)
+    either = condition(build()), condition(finished)
+    for stop in {*range(1, edges, edges // 5 + 1), edges - 3, edges - 2}:
+        model = build()
         with pytest.raises(KeyboardInterrupt):
-            at_every_call(lambda _, count=count: next(count) or ctrl_c(), nt.audit, model, X)
-        assert torch.is_grad_enabled()
-        assert torch.equal(seeded(model, X), expected)
-        assert nt.audit(model, X) == report
+            run(model, stop)
+        assert condition(model) in either
 
 
-def test_an_audit_stops_at_the_next_operation_or_at_once_if_asked_twice(ctrl_c):
+def test_every_call_that_takes_inputs_or_a_metric_is_among_those():
+    calls = {name: getattr(nt, name) for name in nt.__all__}
+    for name, call in calls.items():
+        if inspect.isfunction(call) and "model" in (takes := inspect.signature(call).parameters):
+            assert name in ANALYSES or not {"inputs", "batches", "metric"} & {*takes}
+
+
+@pytest.mark.parametrize(("patience", "steps"), [(60, 3), (1e-9, 1)])
+def test_it_stops_at_the_next_layer_or_at_once_if_asked_again_later(
+    patience, steps, ctrl_c, monkeypatch
+):
+    monkeypatch.setattr("noisytorch._interrupts._PATIENCE", patience)
     seen = []
-    model = noisy(step=lambda: [(ctrl_c(), seen.append("step")) for _ in range(presses)])
-    model.norm.register_forward_pre_hook(lambda *_: seen.append("norm"))
-    for presses in (1, 3):  # noqa: B007
-        with pytest.raises(KeyboardInterrupt):
-            nt.audit(model, X)
-    assert seen == ["step", "step"]
+    model = noisy(step=lambda: [(ctrl_c(), seen.append("step")) for _ in range(3)])
+    model.fc.register_forward_pre_hook(lambda *_: seen.append("layer"))
+    with pytest.raises(KeyboardInterrupt):
+        nt.blame(model, X)
+    assert seen == ["step"] * steps
+
+
+def test_a_metric_and_a_loader_are_stopped_at_once(ctrl_c):
+    def waiting(*_):
+        ctrl_c()
+        pytest.fail("It went on.")
+
+    with pytest.raises(KeyboardInterrupt):
+        nt.evaluate(noisy(), waiting)
+    with pytest.raises(KeyboardInterrupt):
+        nt.blame(noisy(), map(waiting, [X]))
 
 
 def test_an_audit_runs_in_a_thread_that_cannot_handle_signals():

@@ -2,5 +2,6 @@
 
 from noisytorch._interrupts import holding_interrupts
 
-with holding_interrupts():  # A Numba that is half imported can never be imported again.
+# A Numba that is half imported can never be imported again.
+with holding_interrupts(firmly=True):
     import numba  # noqa: F401

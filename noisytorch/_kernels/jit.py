@@ -30,7 +30,7 @@ def kernel(function: Callable[..., Any]) -> Any:
     except RuntimeError:  # Numba found no writable folder.
         compiled = numba.njit(**_OPTIONS)(function)
     # Ctrl-C inside the compiler can be swallowed, or free LLVM's memory twice and crash Python.
-    compiled.compile = holding_interrupts()(compiled.compile)
+    compiled.compile = holding_interrupts(firmly=True)(compiled.compile)
     return compiled
 
 

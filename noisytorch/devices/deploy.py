@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from noisytorch._checks import check_flag
+from noisytorch._interrupts import holding_interrupts
 from noisytorch.convert.attach import Model, attach
 from noisytorch.convert.install import uninstall, uninstall_all
 from noisytorch.convert.layers.kinds import walk
@@ -31,6 +32,7 @@ from noisytorch.running.losses import Loss
 from noisytorch.running.ranks import await_ranks
 
 
+@holding_interrupts()
 def deploy(
     model: Model,
     crossbar: Crossbar,

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from noisytorch._compat import child_table, without_dispatch_modes
+from noisytorch._interrupts import holding_interrupts
 from noisytorch.convert.layers.kinds import WEIGHT_LAYERS, walk
 from noisytorch.convert.marker import plain_class
 from noisytorch.convert.places import AFTER, BEFORE, BUILT_IN, STEP
@@ -85,6 +86,7 @@ def _is_simple(name: str, module: nn.Module) -> bool:
     )
 
 
+@holding_interrupts()
 def ends_by_running(model: nn.Module, arguments: Arguments) -> Ends:
     """Run the model once on ideal hardware, and leave it and the random stream as they were."""
     every = {slot.source: slot for slot in slots(model)}

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from noisytorch._checks import check_flag
 from noisytorch._display import progress_bar
+from noisytorch._interrupts import holding_interrupts
 from noisytorch.convert.attach import Model
 from noisytorch.convert.sites import noiseless
 from noisytorch.convert.slots import Slot
@@ -39,6 +40,7 @@ _CHECKED_CELLS, _MOST_CHIPS = 2**22, 16  # A small model is checked on several c
 Setups = dict[Slot, dict[Key, Setup]]
 
 
+@holding_interrupts()
 def precondition(
     model: Model,
     batches: Any,

@@ -3,6 +3,7 @@
 from typing import Any
 
 from noisytorch._checks import check_count, check_number
+from noisytorch._interrupts import holding_interrupts
 from noisytorch.convert.attach import Model
 from noisytorch.convert.select import Selector
 from noisytorch.convert.sites import select_sites
@@ -55,7 +56,7 @@ def mitigate(
         wanted = None if pilot_level is None else check_number("pilot_level", pilot_level)
         seen = None
         if inputs is not None:
-            with evaluating(model) as runner:
+            with holding_interrupts(), evaluating(model) as runner:
                 seen = count_neurons(runner, as_arguments(model, inputs))
         levels = {slot: None for slot in chosen if not slot.source.dormant}
         for slot in levels:

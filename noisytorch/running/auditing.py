@@ -1,6 +1,5 @@
 """Run a model once, and find what only looks noisy."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch.nn.parameter import is_lazy
 
 from noisytorch._compat import inner_tensors
 from noisytorch._display import Table, Tabular, listing
-from noisytorch._interrupts import holding_interrupts
+from noisytorch._interrupts import holding_interrupts, stop_if_interrupted
 from noisytorch.convert.layers.kinds import WEIGHT_LAYERS, join, walk
 from noisytorch.convert.layers.matrices import is_thin, own_tensors
 from noisytorch.convert.layers.matrix import Matrix
@@ -53,6 +52,7 @@ class Audit(Tabular):
         return Table(title, [("name", "finding"), *rows] if rows else [])
 
 
+@holding_interrupts()
 def audit(model: nn.Module, inputs: Any) -> Audit:
     """Run the model once, and list the weights with no noise behind them and the unused sites.
 
@@ -67,7 +67,6 @@ def audit(model: nn.Module, inputs: Any) -> Audit:
     arguments = as_arguments(model, inputs)
     # Inference mode would hide matrix products inside larger operations.
     with (
-        holding_interrupts(only_first=True) as let_interrupt,
         torch.inference_mode(False),
         torch.no_grad(),
         evaluating(model) as runner,
@@ -76,7 +75,7 @@ def audit(model: nn.Module, inputs: Any) -> Audit:
             with noiseless(model):
                 arguments.call(model)
             runner.rewind()
-        trace = _Trace(model, let_interrupt)
+        trace = _Trace(model)
         for tensor in tensors_in(arguments):
             trace.label(tensor, _SIGNAL)
         converters = [slot.source for slot in slots(model) if slot.kind == CONVERTER]
@@ -131,9 +130,8 @@ _SIGNAL: Labels = frozenset(["signal"])
 
 
 class _Trace(DataFlow):
-    def __init__(self, model: nn.Module, let_interrupt: Callable[[], None]) -> None:
+    def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self._let_interrupt = let_interrupt
         self.names: dict[str, None] = {}
         self.used: set[str] = set()
         self.clean: set[str] = set()
@@ -152,7 +150,7 @@ class _Trace(DataFlow):
                         self.label(part, frozenset([_Weight(join(layer, name))]))
 
     def combine(self, operation: Any, inputs: list[Tensor]) -> Labels:
-        self._let_interrupt()  # Between two operations, no mode or block is half open.
+        stop_if_interrupted()  # Between two operations, no mode or block is half open.
         labels = super().combine(operation, inputs)
         weights = {label for label in labels if isinstance(label, _Weight)}
         name = operation.overloadpacket.__name__

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from noisytorch._compat import viewed
+from noisytorch._interrupts import call_users
 from noisytorch.convert.wrapper import unwrapped
 
 _LABEL_KEYS = ("label", "labels", "target", "targets")
@@ -30,10 +31,17 @@ def as_batches(model: nn.Module, batches: Any) -> tuple[Any, Iterator[Any]]:
         raise TypeError(
             f"batches must be a DataLoader, an iterable of inputs or one input, but is {batches!r}."
         )
-    inputs = map(takes.without_labels, batches)
+    inputs = map(takes.without_labels, _loaded(batches))
     for first in inputs:
         return first, itertools.chain([first], inputs)
     raise ValueError("There are no batches. Give at least one, or a loader that is not used up.")
+
+
+def _loaded(batches: Any) -> Iterator[Any]:
+    """A loader may wait for a disk or a network, so Ctrl-C must get through."""
+    stream, end = call_users(iter, batches), object()
+    while (batch := call_users(next, stream, end)) is not end:
+        yield batch
 
 
 def is_literal(values: list[Any]) -> bool:

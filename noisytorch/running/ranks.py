@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from noisytorch._compat import default_store
+from noisytorch._interrupts import stop_if_interrupted
 
 T = TypeVar("T")
 
@@ -61,8 +62,9 @@ def await_ranks(advice: str) -> None:
             if waited > store.timeout.total_seconds():
                 raise TimeoutError(message)
             if waited > _PATIENCE and not warned:
-                warnings.warn(message, RuntimeWarning, stacklevel=3)
+                warnings.warn(message, RuntimeWarning, stacklevel=4)
                 warned = True
+            stop_if_interrupted()
             time.sleep(min(waited, 0.1))
     except BaseException:
         store.add(own, -1)

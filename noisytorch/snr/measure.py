@@ -7,12 +7,14 @@ from torch import nn
 
 from noisytorch._checks import check_count
 from noisytorch._display import progress_bar
+from noisytorch._interrupts import holding_interrupts
 from noisytorch.snr.moments import Moments
 from noisytorch.snr.rare import with_rare_events
 from noisytorch.snr.report import SNRReport
 from noisytorch.snr.sampler import open_sampler
 
 
+@holding_interrupts()
 def measure_snr(
     model: nn.Module,
     inputs: Any,

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from noisytorch._checks import check_count, check_flag, check_level
+from noisytorch._interrupts import holding_interrupts
 from noisytorch.snr.methods import Goal, estimate
 from noisytorch.snr.prediction import Prediction
 from noisytorch.snr.rare import with_rare_events
@@ -22,6 +23,7 @@ def check_rtol(rtol: Any) -> float:
     return rtol
 
 
+@holding_interrupts()
 def predict_snr(
     model: nn.Module,
     inputs: Any,
@@ -80,5 +82,5 @@ def predict_snr(
         budget_error=share_error,
     )
     if not report.converged:
-        warnings.warn(report.shortfall(), RuntimeWarning, stacklevel=2)
+        warnings.warn(report.shortfall(), RuntimeWarning, stacklevel=3)
     return report

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from noisytorch._checks import MOST_DRAWS, check_count, check_flag, check_number
 from noisytorch._display import Table, Tabular, duration
+from noisytorch._interrupts import holding_interrupts
 from noisytorch.devices.weights import ages_of, checked_ages
 from noisytorch.noise.draws import rank
 from noisytorch.running.ranks import await_ranks, gather, ranks
@@ -88,6 +89,7 @@ class Evaluation(Tabular):
         return Table(f"Metric over {chips} chip{'s' * (chips > 1)}; {baseline}", rows)
 
 
+@holding_interrupts()
 def evaluate(
     model: nn.Module,
     metric: Metric,

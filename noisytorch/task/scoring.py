@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from noisytorch._checks import as_float
 from noisytorch._display import progress_bar
+from noisytorch._interrupts import call_users
 from noisytorch.convert.scaling import active_sources, scaled_noise
 from noisytorch.convert.sites import noiseless
 from noisytorch.convert.slots import slots
@@ -105,7 +106,7 @@ class Scorer:
         with numbered_draw(self._runner.model, number, self.chips or "one"), salted_keys(number):
             for chip in () if age is None else chips_of(self._runner.model):
                 chip.state.assign(age=Age.of(age))  # type: ignore[arg-type]
-            value = self._metric(self._runner.model)
+            value = call_users(self._metric, self._runner.model)
         try:
             if isinstance(value, str | bytes):
                 raise TypeError

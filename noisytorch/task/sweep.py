@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from noisytorch._checks import MOST_DRAWS, check_count, check_level
 from noisytorch._display import Table, Tabular
+from noisytorch._interrupts import holding_interrupts
 from noisytorch.noise.chip import describe_chips
 from noisytorch.task.scoring import Metric, check_scales, describe_baseline, mean_and_error, scoring
 
@@ -78,6 +79,7 @@ class NoiseSweep(Tabular):
         return Table(f"{draws}; {baseline}", [header, *rows])
 
 
+@holding_interrupts()
 def noise_sweep(
     model: nn.Module,
     metric: Metric,

@@ -6,6 +6,7 @@ import warnings
 from torch import nn
 
 from noisytorch._checks import check_count, check_level
+from noisytorch._interrupts import holding_interrupts
 from noisytorch.convert.scaling import scaled_noise
 from noisytorch.noise.chip import describe_chips
 from noisytorch.task.crossing import NoCrossing, Search
@@ -16,6 +17,7 @@ _WIDTHS = range(1, 25)
 _PROBES = (4.0, 100.0, 1e4)  # Factors on a parameter, to see which way is worse.
 
 
+@holding_interrupts()
 def noise_tolerance(
     model: nn.Module,
     metric: Metric,
@@ -80,7 +82,7 @@ def noise_tolerance(
             f"The tolerance is known only to {error:.0%} after {search.draws} draws. Give the "
             "metric more data, or raise max_repeats.",
             RuntimeWarning,
-            stacklevel=2,
+            stacklevel=3,
         )
     notes = ["times the present constants"] if parameter and parameter.is_multiple else []
     notes += [describe_chips(scorer.chips, scorer.ages)] if scorer.chips and vary != "age" else []

@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from noisytorch._checks import check_count
 from noisytorch._compat import tree_map_only
+from noisytorch._interrupts import holding_interrupts
 from noisytorch.convert.layers.matrix import Matrix
 from noisytorch.convert.scaling import active_sources, following_slots
 from noisytorch.convert.sites import changed, intercepting
@@ -31,6 +32,7 @@ from noisytorch.running.runner import evaluating
 from noisytorch.snr.given_draws import GivenDraws, Term
 
 
+@holding_interrupts()
 def noise_penalty(
     model: nn.Module,
     inputs: Any,

@@ -202,3 +202,14 @@ def test_the_report_gives_the_original_baseline_and_results_say_which_they_have(
         assert "the baseline given as clean= is 1\n" in str(given)
     with pytest.raises(ValueError, match="the one that was adapted"):
         report.baseline(nt.deploy(mlp(16, 4), nt.Crossbar(), X), closeness)
+
+
+def test_a_model_with_a_state_is_compared_from_the_same_one():
+    def accumulate(m, x):
+        m.total += m.fc(x).detach().mean()
+        return m.fc(x) + m.total
+
+    model = Calls(accumulate, fc=nn.Linear(16, 4), total=nn.Buffer(torch.zeros(())))
+    report = adapt(nt.deploy(model, nt.Crossbar(), X), (X + 9).split(100), steps=2)
+    assert report.before < 1e-9
+    assert model.total == 0

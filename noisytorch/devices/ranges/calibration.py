@@ -11,6 +11,7 @@ from torch import nn
 
 from noisytorch._checks import check_bits
 from noisytorch._display import listing
+from noisytorch._interrupts import holding_interrupts
 from noisytorch.convert.attach import Model
 from noisytorch.convert.install import install, uninstall
 from noisytorch.convert.layers.kinds import WEIGHT_LAYERS, walk
@@ -35,6 +36,7 @@ class _Default(Enum):
         return self.value
 
 
+@holding_interrupts()
 def calibrate(
     model: Model,
     batches: Any,
@@ -137,7 +139,7 @@ def _full_scales(
             f"{listing(slot.name for slot in clipped)}. At {listing([worst.name])}, "
             f"{int((seen > scale).sum())} of {len(seen)} reach up to {seen.max():.3g}, beyond the "
             f"full scale of {scale:.3g}. To keep them, set site.range = nt.Range(...).",
-            stacklevel=3,
+            stacklevel=4,
         )
     return scales
 

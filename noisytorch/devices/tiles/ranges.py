@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from noisytorch._interrupts import stop_if_interrupted
 from noisytorch.devices.tiles.crossbar import Crossbar
 from noisytorch.devices.tiles.fused import fits_kernel, read_fused
 from noisytorch.devices.tiles.grid import Grid
@@ -97,6 +98,7 @@ class Trial:
 
     def _errors(self, setup: Setup, tiles: Tiles | None = None) -> Tensor:
         """Return the error of each band. All setups get the same draws."""
+        stop_if_interrupted()
         ranges = setup.input_ranges
         tiles = replace(
             tiles or self._tiles,

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from noisytorch._checks import check_level
+from noisytorch._interrupts import holding_interrupts
 from noisytorch.mitigation.planning import for_loss
 from noisytorch.mitigation.planning.held_out import split_inputs
 from noisytorch.mitigation.planning.loss_testbed import LossTestbed
@@ -20,6 +21,7 @@ from noisytorch.task.costing.prices import Prices, check_prices
 _MOST = {"extra_neurons": MOST_EXTRA, "extra_cells": 100, "extra_light": 100}
 
 
+@holding_interrupts()
 def plan_mitigation(
     model: nn.Module,
     inputs: Any,

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from noisytorch._display import Table, Tabular
+from noisytorch._interrupts import holding_interrupts
 from noisytorch.devices.weights import ages_of
 from noisytorch.noise.chip import describe_chips
 from noisytorch.running.batches import as_batches
@@ -112,6 +113,7 @@ class Blame(Tabular):
         return Table(title, rows if layers else [], notes)
 
 
+@holding_interrupts()
 def blame(
     model: nn.Module,
     batches: Any,

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from noisytorch._display import Table, Tabular, with_prefix
+from noisytorch._interrupts import holding_interrupts
 from noisytorch.convert.scaling import active_sources
 from noisytorch.convert.slots import slots
 from noisytorch.convert.wrapper import wrapper_changes
@@ -55,6 +56,7 @@ class Cost(Tabular, Work):
         return Table(title, rows, ["The energies are rough: see Prices."])
 
 
+@holding_interrupts()
 def cost(model: nn.Module, inputs: Any, prices: Prices | None = None) -> Cost:
     """Count the tiles, conversions and operations of one call of a model, and price them.
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from noisytorch._checks import check_count, check_flag, check_positive
 from noisytorch._display import Table, Tabular, duration
+from noisytorch._interrupts import holding_interrupts
 from noisytorch.convert.scaling import active_sources
 from noisytorch.convert.wrapper import unwrapped
 from noisytorch.devices.ranges.learning import start_learning
@@ -58,6 +59,7 @@ class Adaptation(Tabular):
         """The held-out loss now."""
         return self.history[self.best_step]
 
+    @holding_interrupts()
     def baseline(self, model: nn.Module, metric: Metric) -> float:
         """Return the metric of the model as it was before `adapt`, without noise.
 
@@ -86,6 +88,7 @@ class Adaptation(Tabular):
         return Table(title, rows, [note if self.best_step else none])
 
 
+@holding_interrupts()
 def adapt(
     model: nn.Module,
     batches: Any,

@@ -16,6 +16,7 @@ from noisytorch.noise.draws import own_streams
 from noisytorch.running.inputs import Arguments
 from noisytorch.running.losses import Loss
 from noisytorch.running.ranks import average_gradients, gather
+from noisytorch.running.runner import Runner
 from noisytorch.task.scoring import check_noise_ran
 from noisytorch.training.chips import on_chip
 from noisytorch.training.ranges import RANGE_RATE, adam, drop_overflow
@@ -42,6 +43,7 @@ class Run:
         self._model, self._weights, self._loss, self._held = model, weights, loss, held
         self._ages, self._chips, self._shared = ages, chips, shared
         self.first = [weight.detach().clone() for weight in weights]
+        self._runner = Runner(model, None)
         self._seed = int(torch.randint(2**31, (), device="cpu"))
         self.history, self.best_step = {0: self._held_out_loss()}, 0
         check_noise_ran(model)
@@ -109,7 +111,7 @@ class Run:
 
     def _find_gradients(self, batch: Arguments) -> None:
         clean = self._clean(batch)
-        with self._chip(self._ages):
+        with self._chip(self._ages), self._rewinding():
             noisy = self._loss.run(self._model, batch).values
             if not noisy.requires_grad:
                 raise ValueError(
@@ -124,8 +126,21 @@ class Run:
         return on_chip(self._model, ages, is_new=self._chips == "many")
 
     def _clean(self, batch: Arguments) -> Tensor:
-        with swapped(self._weights, self.first), torch.no_grad(), noiseless(self._model):
+        with (
+            swapped(self._weights, self.first),
+            torch.no_grad(),
+            noiseless(self._model),
+            self._rewinding(),
+        ):
             return self._loss.run(self._model, batch).values
+
+    @contextmanager
+    def _rewinding(self) -> Iterator[None]:
+        """A model may keep a state between calls, and each pass must start from the same one."""
+        try:
+            yield
+        finally:
+            self._runner.rewind()
 
     def _held_out_loss(self) -> float:
         """Every check has the same draws and chips, so their differences scatter little."""
@@ -138,7 +153,7 @@ class Run:
             for number in range(passes):
                 batch = held[number % len(held)]
                 clean = self._clean(batch)
-                with self._chip(ages and [ages[number % rounds]]):
+                with self._chip(ages and [ages[number % rounds]]), self._rewinding():
                     items = self._loss.items(self._loss.run(self._model, batch).values, clean)
                 total, count = total + float(items.sum()), count + len(items)
         parts = gather((total, count)) if self._shared else [(total, count)]
