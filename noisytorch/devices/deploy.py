@@ -9,9 +9,10 @@ from noisytorch._checks import check_flag
 from noisytorch._interrupts import holding_interrupts
 from noisytorch.convert.attach import Model, attach
 from noisytorch.convert.install import uninstall, uninstall_all
-from noisytorch.convert.layers.kinds import walk
+from noisytorch.convert.layers.kinds import join, walk
+from noisytorch.convert.layers.matrices import layer_weights, loose_matrices
 from noisytorch.convert.places import WEIGHTS
-from noisytorch.convert.select import Selector, chosen_parts
+from noisytorch.convert.select import Selector, chosen_parts, flatten
 from noisytorch.convert.slots import Slot, slots
 from noisytorch.devices.tiles.array import Placed, TileArray
 from noisytorch.devices.tiles.crossbar import Crossbar
@@ -57,7 +58,8 @@ def deploy(
         batches: A `DataLoader`, an iterable of inputs, or one input, as for `calibrate`.
         layers: Modules to put on tiles, with everything inside them, or the names of matrices
             that belong to no known layer. By default it is all.
-        exclude: The same, for those that stay digital until `remove_noise`.
+        exclude: The same, for those that stay digital, in later calls too. To undo that, name
+            them in `layers`.
         shared: In distributed training, pool the batches of all ranks into one calibration.
             Every rank must then make this call.
     """
@@ -69,12 +71,8 @@ def deploy(
     before = slots(model)
     present = [slot for slot in before if slot.kind == WEIGHTS]
     chip = present[0].source.chip if present else Chip()
-    names: dict[Any, str] = {module: name for name, module in reversed(list(walk(model)))}
-    parts = chosen_parts(model, exclude, "exclude")
-    excluded = {
-        p if isinstance(p, str) else names[p] for p in parts if isinstance(p, str) or p in names
-    }
-    excluded |= {name for slot in present for name in slot.source.chip.excluded}
+    earlier = {name for slot in present for name in slot.source.chip.excluded}
+    excluded = _exclusions(model, layers, exclude, earlier)
     wanted = None if layers is None else chosen_parts(model, layers, "layers")
 
     def is_chosen(module: nn.Module, name: str) -> bool:
@@ -87,7 +85,7 @@ def deploy(
     _, inputs = as_batches(model, batches)
     if check_flag("shared", shared):
         await_ranks("Call deploy on every rank, or pass shared=False to use this rank alone.")
-    skipped = {module for module, name in names.items() if name in excluded} | excluded
+    skipped = {module for name, module in walk(model) if name in excluded} | excluded
     streams, chip.streams = chip.streams, chip.streams if len(old) < len(present) else 0
     uninstall(old)
     new: list[Slot] = []
@@ -118,6 +116,44 @@ def tiled_slots(model: nn.Module) -> list[Slot]:
     if found := [slot for slot in slots(model) if isinstance(slot.source, TileArray)]:
         return found
     raise ValueError("The model is not on tiles. Call deploy(model, crossbar, batches) first.")
+
+
+def _exclusions(
+    model: nn.Module, layers: "Selector | None", exclude: "Selector | None", earlier: set[str]
+) -> set[str]:
+    """Return the names of what stays digital.
+
+    An item of `layers` that chooses nothing but excluded matrices asks for them back.
+    """
+    names = {module: name for name, module in reversed(list(walk(model)))}
+
+    def names_of(parts: Iterable[nn.Module | str]) -> set[str]:
+        return {
+            p if isinstance(p, str) else names[p] for p in parts if isinstance(p, str) or p in names
+        }
+
+    def is_all_within(parts: set[nn.Module | str], excluded: set[str]) -> bool:
+        """Whether the parts hold matrices, and each or its module is excluded."""
+        matrices = names_of(p for p in parts if isinstance(p, str))
+        for module in names.keys() & parts:
+            own = (*layer_weights(module), *loose_matrices(module))
+            matrices |= {join(names[module], name) for name in own}
+        return bool(matrices) and all({m, m.rpartition(".")[0]} & excluded for m in matrices)
+
+    now = names_of(chosen_parts(model, exclude, "exclude"))
+    items = [] if layers is None else flatten(layers)
+    chosen = [chosen_parts(model, item, "layers") for item in items]
+    wanted_back = [parts for parts in chosen if is_all_within(parts, earlier)]
+    for parts in wanted_back:
+        inner = {name for name in earlier if name.rpartition(".")[0] in names_of(parts)}
+        earlier = earlier - names_of(parts) - inner
+    for item, parts in zip(items, chosen, strict=True):
+        if is_all_within(parts, now | earlier):
+            raise ValueError(
+                f"layers={item!r} would stay digital, since exclude= covers it. Take it out of "
+                "one of the two or, if an earlier call excluded its module, name that in layers=."
+            )
+    return now | earlier
 
 
 def _inherit(new: list[Slot], old: list[Slot]) -> None:

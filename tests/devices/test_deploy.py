@@ -143,6 +143,27 @@ def test_a_second_call_replaces_the_design_and_keeps_the_rest():
     assert tiled(nt.deploy(nt.remove_noise(model), NOISY, x)) == ["0", "2", "4"]
 
 
+def test_layers_takes_back_an_exclusion_that_it_names():
+    model, x = mlp(4, 8, 8, 2), torch.randn(32, 4)
+    nt.deploy(model, NOISY, x, exclude=["2", "4"])
+    assert tiled(nt.deploy(model, NOISY, x, layers=nn.Linear)) == ["0"]
+    assert tiled(nt.deploy(model, NOISY, x, layers=["0", "2"])) == ["0", "2"]
+    assert tiled(nt.deploy(model, NOISY, x)) == ["0", "2"]
+    with pytest.raises(ValueError, match="layers='2' would stay digital"):
+        nt.deploy(model, NOISY, x, layers=["0", "2"], exclude="2")
+
+
+@pytest.mark.parametrize("named", ["1", "1.w"])
+def test_layers_takes_back_a_matrix_of_no_known_layer(named):
+    head = Calls(lambda m, x: x @ m.w, w=nn.Parameter(torch.eye(4)))
+    model, x = nn.Sequential(nn.Linear(4, 4), head), torch.randn(32, 4)
+    nt.deploy(model, NOISY, x, exclude="1.w")
+    assert "1.w" in nt.stored_weights(nt.deploy(model, NOISY, x, layers=["0", named]))
+    nt.deploy(model, NOISY, x, exclude="1")
+    with pytest.raises(ValueError, match="an earlier call excluded its module"):
+        nt.deploy(model, NOISY, x, layers=["0", "1.w"])
+
+
 def test_a_second_design_is_as_if_it_were_the_first():
     model, x = mlp(4, 8, 2).eval(), torch.randn(32, 4)
     found = []
