@@ -148,10 +148,13 @@ def test_results_say_their_age_and_their_chips():
         assert float(f"{tolerance}") == tolerance
         results = [
             nt.predict_snr(model, x, rtol=0.2),
+            nt.measure_snr(model, x, repeats=10),
             nt.plan_mitigation(model, x, extra_neurons=1),
         ]
         return [str(result) for result in (*results, nt.noise_sweep(model, error, [1]), tolerance)]
 
+    nt.age(model, YEAR)
+    assert all("many chips, at an age of 1 year" in text for text in printed())
     nt.age(nt.program(model), YEAR)
     assert all("one chip, at an age of 1 year" in text for text in printed())
     nt.program(model, hold=False)

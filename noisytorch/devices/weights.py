@@ -107,6 +107,7 @@ def age(model: Model, seconds: float) -> Model:
     """Hold the present chip, as it is `seconds` after programming, and return the model.
 
     The age is absolute, so the same age always gives the same weights, in any order of calls.
+    Analyses are for many chips of this age, unless `program` has chosen this one.
     """
     new = Age.of(check_level("seconds", seconds))
     check_age(model, new.seconds)
@@ -134,14 +135,14 @@ def checked_ages(model: nn.Module, ages: Any) -> tuple[float, ...] | None:
     return times
 
 
-def which_chips(model: nn.Module, chips: str, kept: str = "held") -> str | None:
-    """Return "one" or "many", or None with no weight noise. "auto" is one if `kept` is true."""
+def which_chips(model: nn.Module, chips: str) -> str | None:
+    """Return "one" or "many", or None with no weight noise. "auto" is one only after `program`."""
     if chips not in ("auto", "one", "many"):
         raise ValueError(f'chips must be "auto", "one" or "many", but is {chips!r}.')
     if not (states := [chip.state.get() for chip in chips_of(model)]):
         return None
     if chips == "auto":
-        return "one" if all(getattr(state, kept) for state in states) else "many"
+        return "one" if all(state.chosen for state in states) else "many"
     return chips
 
 

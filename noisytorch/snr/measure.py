@@ -38,7 +38,7 @@ def measure_snr(
         baseline: An input whose noise-free output is subtracted from the signal: the constant C
             of Semenova et al.
         chips: With weight noise, "one" keeps the present chip and "many" draws a new one of the
-            same age for each pass. "auto" is "one" while a chip is held.
+            same age for each pass. "auto" is "one" while `program` holds a chip.
     """
     repeats = check_count("repeats", repeats, 2)
     moments = Moments()

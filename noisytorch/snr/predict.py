@@ -52,7 +52,7 @@ def predict_snr(
         baseline: An input whose noise-free output is subtracted from the signal: the constant C
             of Semenova et al.
         chips: With weight noise, "one" keeps the present chip and "many" describes new chips of
-            the same age. "auto" is "one" while a chip is held.
+            the same age. "auto" is "one" while `program` holds a chip.
         max_passes: The cap on noisy passes. If it comes before `rtol` is met, there is a
             warning, and the report says so and has `converged=False`.
         budget: False skips the noise budget.

@@ -127,7 +127,7 @@ def scoring(
     """Hold the model in eval mode for the block, with a progress bar over `calls` of `metric`."""
     if not callable(metric):
         raise TypeError(f"metric must be a function of the model, but is {metric!r}.")
-    which = which_chips(model, chips, "chosen")
+    which = which_chips(model, chips)
     with evaluating(model, precise=True) as runner, progress_bar("Scoring", calls, "call") as bar:
         active_sources(model)
         yield Scorer(runner, metric, which, clean, bar)

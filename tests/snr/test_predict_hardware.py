@@ -108,10 +108,10 @@ def test_gradients_follow_weight_noise(build, x, chips):
 
 def test_aged_phase_change_memory():
     model = nt.age(nt.add_weight_noise(mlp(), nt.PCM(drift_compensation=True)), 1e6)
-    report = nt.predict_snr(model, X, method="gradient", rtol=0.005, chips="many")
-    assert_agrees(report, model, X, repeats=20_000, chips="many")
+    report = nt.predict_snr(model, X, method="gradient", rtol=0.005)
+    assert_agrees(report, model, X, repeats=20_000)
     assert kinds(report) == {"programming", "drift", "read"}
-    held = nt.predict_snr(model, X)
+    held = nt.predict_snr(model, X, chips="one")
     assert (held.chips, held.budget) == ("one", {})
     assert not held.std.any()
     torch.testing.assert_close(held.mean, model(X))

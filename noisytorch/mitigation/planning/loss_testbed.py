@@ -217,7 +217,7 @@ class LossTestbed:
             sites,
             gain,
             error,
-            which_chips(self.model, self.chips, "chosen"),
+            which_chips(self.model, self.chips),
             ages_of(self.model),
             weight_shapes(self.model),
             held_out=self.split.held_out,

@@ -62,7 +62,7 @@ def plan_mitigation(
         prices: As in `cost`.
         output: Takes a tensor from what the model returns, as in `predict_snr`.
         chips: With weight noise, "one" plans for the present chip and "many" for new ones. "auto"
-            is as in `predict_snr` for a gain, and as in `blame` for a loss.
+            is "one" while `program` holds a chip.
         rtol: The relative standard error of each RMS std behind a gain. A larger one is faster.
 
     Raises:

@@ -165,7 +165,7 @@ def measure(
     wants_charges: bool,
 ) -> Tally:
     """Return the loss on the batches and, if wanted, the charge of each cause."""
-    which = which_chips(model, chips, "chosen")
+    which = which_chips(model, chips)
     active_sources(model)
     with (
         torch.inference_mode(False),

@@ -137,7 +137,7 @@ def adapt(
     stream, held = split_batches(model, batches, held_out, steps)
     if check_flag("shared", shared):
         await_ranks("Call adapt on every rank, or pass shared=False to use this rank alone.")
-    chips = which_chips(model, "auto", "chosen")
+    chips = which_chips(model, "auto")
     if chips and not set(map(id, weights)).isdisjoint(map(id, stored_parameters(model))):
         chips = "many"
     with torch.inference_mode(False), torch.enable_grad(), eval_mode(model), ExitStack() as stack:
