@@ -176,7 +176,8 @@ def _calibrate(
         return crossbar.calibrates_outputs or mapping_of(placed) is not None
 
     is_mapped = any(s.mapping for slot in new for s in slot.source.state.own.setups.values())
-    samples = sample_inputs(model, inputs, new, keeps_rows, shared, Loss() if is_mapped else None)
+    loss = Loss(may_guess=True) if is_mapped else None
+    samples = sample_inputs(model, inputs, new, keeps_rows, shared, loss)
     check_samples(samples, crossbar.needs_ranges)
     for slot in new:
         setups = {} if crossbar.needs_ranges else dict(slot.source.state.own.setups)

@@ -12,10 +12,11 @@ from noisytorch.convert.layers.kinds import WEIGHT_LAYERS, walk
 from noisytorch.convert.places import STEP
 from noisytorch.convert.sites import watching
 from noisytorch.convert.slots import Slot, slots
-from noisytorch.devices.ranges.peaks import batch_is_second, robust_peak, sample_peaks
+from noisytorch.devices.ranges.peaks import robust_peak, sample_peaks
 from noisytorch.noise.site import NeuronNoise
 from noisytorch.running.inputs import Arguments
 from noisytorch.running.runner import Runner
+from noisytorch.running.sample_axes import batch_is_second
 
 
 class NeuronCount(NamedTuple):

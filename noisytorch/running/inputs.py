@@ -84,19 +84,31 @@ def _read(reader: "_Reader", inputs: Any) -> Arguments:
     return Arguments((reader.tensor(inputs) if is_array else inputs,), {})
 
 
+class NoTensorError(TypeError):
+    """A model's result has no tensor that could stand for it."""
+
+
+def field_of(result: Any, name: str) -> Any:
+    """Return a mapping's item or an object's attribute, or None."""
+    return result.get(name) if isinstance(result, Mapping) else getattr(result, name, None)
+
+
 def first_tensor(result: Any) -> Tensor:
-    """Return a tensor itself, the `logits` of an object or mapping, or a tuple's first item."""
+    """Return a tensor itself, the `logits` of an object or mapping, or a tuple's first item.
+
+    The loss that a Hugging Face model puts first, when it is given labels, does not count.
+    """
     if isinstance(result, Tensor):
         return result
-    logits = (
-        result.get("logits") if isinstance(result, Mapping) else getattr(result, "logits", None)
-    )
-    if logits is not None:
+    if (logits := field_of(result, "logits")) is not None:
         return first_tensor(logits)
-    if (isinstance(result, tuple | list) or hasattr(result, "to_tuple")) and result:
-        return first_tensor(result[0])
+    items = result
+    if isinstance(result, Mapping) and hasattr(result, "to_tuple"):
+        items = [value for name, value in result.items() if "loss" not in name]
+    if isinstance(items, tuple | list) and items:
+        return first_tensor(items[0])
     keys = f" with the keys {list(result)}" if isinstance(result, Mapping) else ""
-    raise TypeError(
+    raise NoTensorError(
         f"The model returns a {type(result).__name__}{keys}. "
         "Pass output=, a function that takes a tensor from it."
     )

@@ -1,18 +1,45 @@
 """Losses that compare a noisy output with the clean one, and so need no labels."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from noisytorch.running.inputs import Arguments, first_tensor
+from noisytorch.running.divergence import divergence_slopes, divergences
+from noisytorch.running.heads import (
+    check_no_loss,
+    check_one_head,
+    class_dim,
+    default_loss,
+    has_spans,
+    head_of,
+)
+from noisytorch.running.inputs import Arguments, NoTensorError
+from noisytorch.running.padding import Padding
 from noisytorch.running.sample_axes import SampleAxes
 
 LossChoice = str | Callable[[Tensor, Tensor], Any] | None
-_NO_LABEL = -100  # What Hugging Face pads targets with.
-_CHUNK = 2**19  # Logits that are worked on together, and stay in the cache.
-_FEW = 2**20  # This many are worth float64, where a tiny divergence is not lost in rounding.
+_RULED_OUT = -1e4  # A logit with no chance. It is finite, so a user's loss may subtract it.
+
+
+class PaddedOutput(NamedTuple):
+    """The tensor of a model's result that the loss is about.
+
+    Attributes:
+        real: Which values are no padding, with a size of 1 along features. None without tokens.
+    """
+
+    values: Tensor
+    real: Tensor | None
+
+    def select(self, dim: int, samples: Sequence[int]) -> "PaddedOutput":
+        """Return some of the samples, which lie along `dim`."""
+        values, real = self
+        chosen = torch.tensor(samples, device=values.device)
+        if real is not None and real.shape[dim] > 1:
+            real = real.index_select(dim, chosen)
+        return PaddedOutput(values.index_select(dim, chosen), real)
 
 
 class Output(NamedTuple):
@@ -27,17 +54,28 @@ class Output(NamedTuple):
 
 
 class Loss:
-    """One of "kl", "mse" and a user's function. By default the first output decides."""
+    """One of "kl", "binary_kl", "mse" and a user's function, for one model.
 
-    def __init__(self, loss: LossChoice = None, output: Callable[[Any], Any] | None = None) -> None:
-        if not (callable(loss) or loss in (None, "kl", "mse")):
+    By default the model's first result decides. If that leaves the loss open, it is an error, or
+    "mse" with `may_guess`.
+    """
+
+    def __init__(
+        self,
+        loss: LossChoice = None,
+        output: Callable[[Any], Any] | None = None,
+        may_guess: bool = False,
+    ) -> None:
+        if not (callable(loss) or loss in (None, "kl", "binary_kl", "mse")):
             raise ValueError(
-                f'loss must be "kl", "mse" or a function of (noisy, clean), but is {loss!r}.'
+                'loss must be "kl", "binary_kl", "mse" or a function of (noisy, clean), but is '
+                f"{loss!r}."
             )
         if output is not None and not callable(output):
             raise TypeError(f"output must be a function of what the model returns: got {output!r}.")
-        self._choice, self._output = loss, output
-        self._has_decoder = False
+        self._choice, self._output, self._may_guess = loss, output, may_guess
+        self._padding: Padding | None = None
+        self._is_settled = self._classes_first = self._tokens_compete = False
 
     @property
     def name(self) -> str:
@@ -46,41 +84,63 @@ class Loss:
             self._choice if isinstance(self._choice, str) else type(self._choice).__name__
         )
 
-    def run(self, model: torch.nn.Module, arguments: Arguments) -> Output:
+    def run(self, model: nn.Module, arguments: Arguments) -> Output:
         """Call the model, and return the output that the loss is about."""
-        return self.unpadded(self.values(arguments.call(model)), arguments)
+        return self.unpadded(*self.read(model, arguments))
+
+    def read(self, model: nn.Module, arguments: Arguments) -> PaddedOutput:
+        """Do the same, but only mark the padding."""
+        self._padding = self._padding or Padding(model)
+        result, masks = self._padding.call(arguments)
+        if not self._is_settled:
+            self._settle(model, result)
+        values, take = self.values(result), self.values if self._output else None
+        return PaddedOutput(values, self._padding.real(result, masks, values, take))
+
+    def _settle(self, model: nn.Module, result: Any) -> None:
+        values = self.values(result)
+        try:
+            if self._output is None:
+                check_no_loss(result)
+            if self._output is None and self._choice is None:
+                check_one_head(result)
+            self._choice = self._choice or default_loss(model, result, values)
+            self._classes_first = self._choice == "kl" and class_dim(model, result, values) == 1
+        except ValueError:
+            if not self._may_guess:
+                raise
+            self._choice = "mse"
+        if self._choice == "kl" and self.values(result).shape[-1:] in ((), (1,)):
+            raise ValueError(
+                'loss="kl" needs rows of two or more logits. Use loss="binary_kl" or loss="mse".'
+            )
+        if self._choice in ("kl", "binary_kl") and values.is_complex():
+            raise TypeError(
+                f'loss="{self.name}" needs real logits. Pass an output= that detects the field.'
+            )
+        self._tokens_compete = self._choice == "kl" or (
+            callable(self._choice) and has_spans(result)
+        )
+        self._is_settled = True
 
     def values(self, result: Any) -> Tensor:
-        """Take the tensor from what a call returned."""
-        values = (self._output or first_tensor)(result)
-        self._has_decoder = hasattr(result, "encoder_last_hidden_state")
+        """Take the tensor from what a later call returned. For "kl", its classes come last."""
+        values = (self._output or head_of)(result)
         if not isinstance(values, Tensor):
-            raise TypeError(
+            raise NoTensorError(
                 f"The output must be a tensor, but is {type(values).__name__}. Pass output=."
             )
-        if self._choice is None:
-            logits = (
-                result.get("logits")
-                if isinstance(result, Mapping)
-                else getattr(result, "logits", None)
-            )
-            is_logits = logits is not None and values.shape[-1:] == logits.shape[-1:] != (1,)
-            self._choice = "kl" if is_logits and values.ndim >= min(logits.ndim, 2) else "mse"  # type: ignore[union-attr]
-        if self._choice == "kl" and values.shape[-1:] in ((), (1,)):
-            raise ValueError('loss="kl" needs rows of two or more logits. Use loss="mse".')
-        if self._choice == "kl" and values.is_complex():
-            raise TypeError('loss="kl" needs real logits. Pass an output= that detects the field.')
+        values = values.movedim(1, -1) if self._classes_first else values
         return values if values.is_floating_point() or values.is_complex() else values.float()
 
     def unpadded(
-        self, values: Tensor, arguments: Arguments, axes: SampleAxes | None = None
+        self, values: Tensor, real: Tensor | None, axes: SampleAxes | None = None
     ) -> Output:
         """Drop the padding. Without axes, all of the output is one sample."""
-        if (mask := _padding_mask(arguments, values, self._has_decoder)) is not None:
-            return Output(
-                values.flatten(0, 1) if mask.all() else values[mask],
-                mask.nonzero()[:, 0] * (axes is not None),
-            )
+        if real is not None and real.shape[-1] > 1 and self._tokens_compete:
+            values, real = values.masked_fill(~real, _RULED_OUT), None
+        if real is not None:
+            return _real_tokens(values, real, axes)
         if axes is not None and axes.of_output and not callable(self._choice):
             values, axes = values.movedim(axes.of_output, 0), axes._replace(of_output=0)
         values = values[None] if values.ndim < 1 + (self._choice == "kl") else values
@@ -101,7 +161,9 @@ class Loss:
         _check_alike(noisy, clean)
         with torch.no_grad():
             if self._choice == "kl":
-                losses = _divergences(noisy, clean)
+                losses = divergences(noisy, clean)
+            elif self._choice == "binary_kl":
+                losses = divergences(_yes_or_no(noisy), _yes_or_no(clean))
             elif self._choice == "mse":
                 losses = (_wide(noisy) - _wide(clean)).abs().square()
             else:
@@ -115,7 +177,9 @@ class Loss:
         _check_alike(noisy, clean)
         noisy, each = noisy.detach(), clean[:1].numel()
         if self._choice == "kl":
-            return _softmax_gap(noisy, clean, clean.shape[-1] / each)
+            return divergence_slopes(noisy, clean, clean.shape[-1] / each)
+        if self._choice == "binary_kl":
+            return (noisy.sigmoid() - clean.sigmoid()) / each
         if self._choice == "mse":
             return (noisy - clean) * (2 / each)
         with torch.enable_grad():
@@ -125,10 +189,15 @@ class Loss:
             return torch.autograd.grad(loss, noisy)[0]
 
     def probe(self, clean: Tensor, generator: torch.Generator) -> Tensor:
-        """Return a random cotangent, whose covariance is the curvature of "kl" or else of "mse"."""
+        """Return a random cotangent, whose covariance is the curvature of the loss.
+
+        A user's function counts as "mse".
+        """
         clean = clean.detach()
         if self._choice != "kl":
             signs = torch.randint(2, clean.shape, generator=generator, device="cpu") * 2 - 1
+            if self._choice == "binary_kl":
+                return signs.to(clean) * (clean.sigmoid() * (-clean).sigmoid()).sqrt()
             return signs.to(clean)
         chances = clean.float().softmax(-1)
         level = torch.rand(*clean.shape[:-1], 1, generator=generator, device="cpu").to(chances)
@@ -143,19 +212,16 @@ class Loss:
         return loss if loss.is_floating_point() else loss.float()
 
 
-def _padding_mask(arguments: Arguments, values: Tensor, has_decoder: bool) -> Tensor | None:
-    """Return which tokens of a Hugging Face batch are real, if the output has one row for each."""
-    has_decoder |= any(name.startswith("decoder_") for name in arguments.kwargs)
-    mask = arguments.kwargs.get("decoder_attention_mask" if has_decoder else "attention_mask")
-    if (
-        has_decoder
-        and mask is None
-        and isinstance(labels := arguments.kwargs.get("labels"), Tensor)
-    ):
-        mask = labels != _NO_LABEL
-    if not isinstance(mask, Tensor) or mask.ndim != 2 or values.shape[:2] != mask.shape:
-        return None
-    return None if values.ndim < 3 else mask.to(values.device) != 0
+def _real_tokens(values: Tensor, real: Tensor, axes: SampleAxes | None) -> Output:
+    """Return one item for each real token."""
+    if values.ndim == 3 and real.shape[1] == 1 < real.shape[2]:  # Channels come before tokens.
+        values, real = values.movedim(1, -1), real.movedim(1, -1)
+    while real.shape[-1] == 1 and real.ndim > max(1, min(2, values.ndim - 1)):
+        real = real[..., 0]
+    real = real.expand(values.shape[: real.ndim])
+    places = real.nonzero()
+    owners = places[:, 0] * 0 if axes is None else places[:, axes.of_output]
+    return Output(values.flatten(0, real.ndim - 1) if real.all() else values[real], owners)
 
 
 def _check_alike(noisy: Tensor, clean: Tensor) -> None:
@@ -170,25 +236,6 @@ def _wide(values: Tensor) -> Tensor:
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
-def _chunks(*tensors: Tensor) -> Any:
-    width = tensors[0].shape[-1]
-    return zip(*(x.reshape(-1, width).split(max(1, _CHUNK // width)) for x in tensors), strict=True)
-
-
-def _divergences(noisy: Tensor, clean: Tensor) -> Tensor:
-    """Return KL(clean, noisy) in nats for each row."""
-    dtype = torch.float64 if clean.is_cpu and clean.numel() <= _FEW else _wide(clean[:0]).dtype
-    found = []
-    for own, right in _chunks(noisy, clean):
-        own, right = own.log_softmax(-1, dtype), right.log_softmax(-1, dtype)
-        # A class that both rule out gives infinity minus infinity.
-        gaps = (right - own).masked_fill_(right == -torch.inf, 0)
-        found.append(torch.linalg.vecdot(right.exp_(), gaps))
-    return torch.cat(found).view(clean.shape[:-1])
-
-
-def _softmax_gap(noisy: Tensor, clean: Tensor, factor: float) -> Tensor:
-    gap = torch.empty(noisy.shape, dtype=noisy.dtype, device=noisy.device)
-    for own, right, out in _chunks(noisy, clean, gap):
-        torch.sub(own.softmax(-1), right.softmax(-1), out=out).mul_(factor)
-    return gap
+def _yes_or_no(logits: Tensor) -> Tensor:
+    """A sigmoid is a softmax over two classes, of which one has a logit of zero."""
+    return torch.stack([logits, torch.zeros_like(logits)], -1)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from noisytorch._compat import tree_map_only
 from noisytorch.running.flow import tensors_in
@@ -35,6 +35,11 @@ class SampleAxes(NamedTuple):
     def dealt(self, parts: int) -> list[Sequence[int]]:
         """Deal the samples out like cards, so that a sorted batch gives parts that are alike."""
         return [range(first, self.samples, parts) for first in range(min(parts, self.samples))]
+
+
+def batch_is_second(model: nn.Module) -> bool:
+    """Whether the model's sequences are shaped (steps, batch, features)."""
+    return any(getattr(module, "batch_first", True) is False for module in model.modules())
 
 
 def find_sample_axes(

@@ -15,6 +15,7 @@ from noisytorch.convert.slots import Slot, slots
 from noisytorch.noise.site import NeuronNoise
 from noisytorch.running.flow import tensors_in
 from noisytorch.running.runner import evaluating
+from noisytorch.running.sample_axes import batch_is_second
 
 # Of at least `_FEWEST` samples, this share, or one, may be glitches: over `_FENCE` times the rest.
 _FEWEST, _RARE, _FENCE = 10, 0.02, 30.0
@@ -61,11 +62,6 @@ def pooled_peaks(
 
 def _label(slot: Slot) -> str:
     return f"{slot.host_name}:{slot.place}"
-
-
-def batch_is_second(model: nn.Module) -> bool:
-    """Whether the model's sequences are shaped (steps, batch, features)."""
-    return any(getattr(module, "batch_first", True) is False for module in model.modules())
 
 
 def sample_peaks(site: NeuronNoise, signal: Tensor, batch_second: bool) -> Tensor:

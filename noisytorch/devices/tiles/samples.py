@@ -15,7 +15,7 @@ from noisytorch.devices.tiles.array import Key, Placed, TileArray
 from noisytorch.devices.tiles.limits import check_size
 from noisytorch.devices.tiles.programming import Setup
 from noisytorch.noise.draws import rank
-from noisytorch.running.inputs import Arguments, as_arguments
+from noisytorch.running.inputs import Arguments, NoTensorError, as_arguments
 from noisytorch.running.losses import Loss
 from noisytorch.running.ranks import gather, ranks
 from noisytorch.running.runner import Runner, evaluating, frozen
@@ -162,19 +162,19 @@ def in_parts(
         values += signal.numel() + out.numel()
         return out
 
-    def run(arguments: Arguments) -> Any:
+    def run(arguments: Arguments) -> Tensor:
         try:
             with torch.no_grad(), intercepting(arrays, count):
-                return arguments.call(runner.model)
+                return loss.read(runner.model, arguments).values
         finally:
             runner.rewind()
 
     for number, batch in enumerate(batches):
         if not number:
-            with suppress(TypeError):  # The model returns nothing to compare.
-                whole = loss.values(run(batch))
+            with suppress(NoTensorError):
+                whole = run(batch)
                 if (parts := (values + whole.numel()) / _MOST_VALUES) > 1:
-                    axes = find_sample_axes(lambda part: loss.values(run(part)), batch, whole)
+                    axes = find_sample_axes(run, batch, whole)
                     each = max(1, int(axes.samples / parts)) if axes else 0
                 del whole
         if axes is None:
@@ -192,12 +192,14 @@ def _slopes(
     generator: torch.Generator,
 ) -> list[Tensor | None]:
     """Run a batch, and return the slope at each product, or none if autograd cannot find them."""
-    result = arguments.call(model)
     try:
-        out = loss.unpadded(loss.values(result), arguments).values
+        out = loss.run(model, arguments).values
+    except NoTensorError:
+        return []
+    try:
         probes = [probe for *_, probe in waiting]
         return list(torch.autograd.grad(out, probes, loss.probe(out, generator), allow_unused=True))
-    except (RuntimeError, TypeError):
+    except RuntimeError:
         return []
 
 

@@ -131,12 +131,13 @@ def blame(
     Args:
         model: A noisy model.
         batches: A `DataLoader`, an iterable of inputs, or one input. Labels are dropped, and tokens
-            that an `attention_mask` marks as padding are left out.
+            that a mask marks as padding are left out.
         loss: Compares the noisy output with the clean one: "kl", in nats for each row of logits,
-            "mse", or a function of (noisy, clean) that returns a mean. By default it is "kl" for
-            a model that returns `.logits`, and else "mse".
+            "binary_kl", in nats for each logit of a sigmoid, "mse", or a function of (noisy, clean)
+            that returns a mean. By default it is "kl" for a model that returns `.logits`, unless
+            its config says that they are labels of their own or a regression, and else "mse".
         output: Takes a tensor from what the model returns. By default it is the tensor itself,
-            its `logits`, or a tuple's first item.
+            its `logits`, its `start_logits` with its `end_logits`, or a tuple's first item.
         chips: With weight noise, "one" keeps the present chip and "many" makes new ones of the
             same age. "auto" is "one" while `program` holds a chip.
     """

@@ -18,7 +18,7 @@ from noisytorch.devices.weights import which_chips
 from noisytorch.noise.timeline import Setting
 from noisytorch.running.generators import bookmark
 from noisytorch.running.inputs import Arguments, as_arguments
-from noisytorch.running.losses import Loss, Output
+from noisytorch.running.losses import Loss, Output, PaddedOutput
 from noisytorch.running.runner import Runner, evaluating, frozen
 from noisytorch.running.sample_axes import SampleAxes, find_sample_axes
 from noisytorch.task.blaming.knobs import Knobs
@@ -53,6 +53,7 @@ class _Part:
     number: int
     arguments: Arguments
     clean: Output
+    real: Tensor | None  # Which values of the output are no padding.
     floor: float  # The loss of the clean output itself.
 
 
@@ -68,10 +69,10 @@ class _Meter:
     points: int = 0  # The first part decides.
     axes: SampleAxes | None = None
 
-    def _clean(self, arguments: Arguments) -> Tensor:
+    def _clean(self, arguments: Arguments) -> PaddedOutput:
         try:
             with torch.no_grad(), changed(self.runner.sources, Setting("silent", True)):
-                return self.loss.values(arguments.call(self.runner.model))
+                return self.loss.read(self.runner.model, arguments)
         finally:
             self.runner.rewind()
 
@@ -79,27 +80,27 @@ class _Meter:
         """Split each batch between some chips, or further if it is large."""
         numbers, is_known = itertools.count(), False
         for arguments in batches:
-            if not (whole := self._clean(arguments)).numel():
+            if not (whole := self._clean(arguments)).values.numel():
                 continue
             if not is_known:
-                self.axes, is_known = find_sample_axes(self._clean, arguments, whole), True
+                self.axes = find_sample_axes(
+                    lambda x: self._clean(x).values, arguments, whole.values
+                )
+                is_known = True
             found = [(arguments, whole)]
-            pieces = max(chips, min(whole.numel() // _LARGE, FEWEST_CHIPS))
+            pieces = max(chips, min(whole.values.numel() // _LARGE, FEWEST_CHIPS))
             if self.axes is not None and pieces > 1:
                 axes = self.axes.of(arguments)
                 found = [
-                    (
-                        axes.take(arguments, own),
-                        whole.index_select(axes.of_output, torch.tensor(own, device=whole.device)),
-                    )
+                    (axes.take(arguments, own), whole.select(axes.of_output, own))
                     for own in axes.dealt(pieces)
                 ]
             del whole
             self.together = max(1, len(found) // chips)
-            for own, values in found:
-                clean = self.loss.unpadded(values, own, self.axes)
+            for own, (values, real) in found:
+                clean = self.loss.unpadded(values, real, self.axes)
                 if len(clean.values):
-                    yield _Part(next(numbers), own, clean, self.loss.floor(clean.values))
+                    yield _Part(next(numbers), own, clean, real, self.loss.floor(clean.values))
 
     def run(self, parts: Iterable[_Part], batches: int = 1) -> None:
         """Run the parts of the next few batches on one chip."""
@@ -121,7 +122,7 @@ class _Meter:
         knobs.share = share
         with torch.set_grad_enabled(share < 1):
             values = self.loss.values(part.arguments.call(self.runner.model))
-            return self.loss.unpadded(values, part.arguments, self.axes).values
+            return self.loss.unpadded(values, part.real, self.axes).values
 
     def _run_part(self, part: _Part, knobs: Knobs, found: Round) -> None:
         go_back = bookmark()
