@@ -14,6 +14,7 @@ from noisytorch.convert.layers.matrices import layer_weights, loose_matrices
 from noisytorch.convert.places import WEIGHTS
 from noisytorch.convert.select import Selector, chosen_parts, flatten
 from noisytorch.convert.slots import Slot, slots
+from noisytorch.devices.ranges.glitches import without_glitches
 from noisytorch.devices.tiles.array import Placed, TileArray
 from noisytorch.devices.tiles.crossbar import Crossbar
 from noisytorch.devices.tiles.programming import Setup
@@ -55,7 +56,8 @@ def deploy(
     Args:
         model: Any torch model, with or without sites.
         crossbar: The design of the tiles.
-        batches: A `DataLoader`, an iterable of inputs, or one input, as for `calibrate`.
+        batches: A `DataLoader`, an iterable of inputs, or one input, as for `calibrate`. A rare
+            sample that is over 30 times as large as the rest sets no range, and gives a warning.
         layers: Modules to put on tiles, with everything inside them, or the names of matrices
             that belong to no known layer. By default it is all.
         exclude: The same, for those that stay digital, in later calls too. To undo that, name
@@ -176,6 +178,8 @@ def _calibrate(
         return crossbar.calibrates_outputs or mapping_of(placed) is not None
 
     is_mapped = any(s.mapping for slot in new for s in slot.source.state.own.setups.values())
+    if crossbar.needs_ranges or is_mapped:
+        inputs = without_glitches(model, inputs)
     loss = Loss(may_guess=True) if is_mapped else None
     samples = sample_inputs(model, inputs, new, keeps_rows, shared, loss)
     check_samples(samples, crossbar.needs_ranges)

@@ -14,6 +14,7 @@ from noisytorch.convert.attach import Model
 from noisytorch.convert.sites import noiseless
 from noisytorch.convert.slots import Slot
 from noisytorch.devices.deploy import tiled_slots
+from noisytorch.devices.ranges.glitches import without_glitches
 from noisytorch.devices.tiles.array import Key
 from noisytorch.devices.tiles.crossbar import Crossbar
 from noisytorch.devices.tiles.mapping import Mapping
@@ -68,7 +69,7 @@ def precondition(
         shared: As in `deploy`.
     """
     rotate, chosen, measure = check_flag("rotate", rotate), tiled_slots(model), Loss(loss, output)
-    first, inputs = as_batches(model, batches)
+    first, inputs = as_batches(model, without_glitches(model, as_batches(model, batches)[1]))
     if check_flag("shared", shared):
         await_ranks("Call precondition on every rank, or pass shared=False to use this rank alone.")
     samples = sample_inputs(model, inputs, chosen, lambda _: True, shared, measure)

@@ -15,7 +15,7 @@ from noisytorch._compat import viewed
 from noisytorch._interrupts import call_users
 from noisytorch.convert.wrapper import unwrapped
 
-_LABEL_KEYS = ("label", "labels", "target", "targets")
+LABEL_KEYS = ("label", "labels", "target", "targets")
 
 
 def as_batches(model: nn.Module, batches: Any) -> tuple[Any, Iterator[Any]]:
@@ -77,7 +77,7 @@ class _Parameters:
     def without_labels(self, batch: Any) -> Any:
         """A tuple is the model's arguments if it accepts as many. A loader gives a list."""
         if isinstance(batch, Mapping):
-            unwanted = [k for k in _LABEL_KEYS if k not in self.all and not self.any_keyword]
+            unwanted = [k for k in LABEL_KEYS if k not in self.all and not self.any_keyword]
             return {key: value for key, value in batch.items() if key not in unwanted}
         if type(batch) is tuple and len(batch) <= self.most:
             return batch

@@ -17,8 +17,8 @@ from noisytorch.running.flow import tensors_in
 from noisytorch.running.runner import evaluating
 from noisytorch.running.sample_axes import batch_is_second
 
-# Of at least `_FEWEST` samples, this share, or one, may be glitches: over `_FENCE` times the rest.
-_FEWEST, _RARE, _FENCE = 10, 0.02, 30.0
+FEWEST_SAMPLES = 10  # Among fewer, none is a glitch.
+_RARE, _FENCE = 0.02, 30.0  # This share, or one, may be glitches, if over so many times the rest.
 
 
 def signal_peaks(model: nn.Module, calls: Iterable[partial[Any]]) -> dict[str, Tensor]:
@@ -80,5 +80,5 @@ def robust_peak(peaks: Tensor) -> float:
     peaks = peaks[peaks > 0].sort().values
     if not len(peaks):
         return 0.0
-    typical = peaks[-1 - max(int(_RARE * len(peaks)), len(peaks) >= _FEWEST)]
+    typical = peaks[-1 - max(int(_RARE * len(peaks)), len(peaks) >= FEWEST_SAMPLES)]
     return float(peaks[peaks <= _FENCE * typical][-1])
