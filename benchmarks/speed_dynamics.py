@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+from functools import partial
 
 import torch
 import torchsde
@@ -104,6 +105,36 @@ def own_devices():
         yield Row(label, "torchsde / noisytorch", speed_up(peer(*case), ours(*case)))
 
 
+def plain_heun(net, paths, steps, dt):
+    """The spin glass as a physicist would write it, with one fused product for each slope."""
+    coupling, kick = net.coupling.detach().T, 0.5 * dt**0.5
+
+    def run():
+        y = torch.zeros(paths, net.elements)
+        for _ in range(steps):
+            kicked = y + kick * torch.randn_like(y)
+            slope = torch.addmm(cubic(y), y, coupling)
+            guess = kicked + dt * slope
+            y = kicked + dt / 2 * (slope + torch.addmm(cubic(guess), guess, coupling))
+        return y
+
+    return run
+
+
+def spin_glass(size=1000, time=20):
+    upper = (torch.randn(size, size) * (0.25 / size) ** 0.5).triu(1)
+    net = BistableNetwork(upper + upper.T, 0, 0, 0.5, force=cubic, transfer=lambda y: y)
+    default = net.default_step()
+    for paths in (1, 32):
+        cases = {"both at a step of 0.05": (0.05, 0.05), "both at our default": (default, None)}
+        cases["the loop at 0.05 and ours at its default"] = (0.05, None)
+        for name, (theirs, dt) in cases.items():
+            loop = plain_heun(net, paths, round(time / theirs), theirs)
+            mine = partial(net.simulate, [0, time], paths=paths, dt=dt, progress=False)
+            label = f"Spin glass of {size} quartic wells, {paths} path{'s' * (paths > 1)}, {name}"
+            yield Row(label, "plain torch / noisytorch", speed_up(loop, mine))
+
+
 def training_step(layer, batch):
     x = torch.randn(batch, 2)
     return lambda: layer(x).sum().backward()
@@ -154,4 +185,5 @@ def rows():
     name = "Sparse network with 10x the elements and couplings"
     yield Row(name, "5000 elements / 500", speed_up(large, small), "<= 15")
     yield from own_devices()
+    yield from spin_glass()
     yield from growth()

@@ -7,11 +7,14 @@ log |y|, so that the state may have any scale.
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from noisytorch.dynamics.functions import Functions
 
 _OUTWARD = 2 ** (np.arange(-60 * 8, 24 * 8) / 8)
 _SIDES = np.array([[-1.0], [1.0]])
+_CELLS = 256  # on each side of zero, in a scan of the slopes
+_ACROSS = np.linspace(-1, 1, 2 * _CELLS + 1)
 
 
 class Extent(NamedTuple):
@@ -26,11 +29,18 @@ class Extent(NamedTuple):
 
 
 class Slopes(NamedTuple):
-    """The largest slopes within a range, each (elements,) and at least 0."""
+    """The slopes of each element's own drift and of its transfer function, within a range."""
 
-    restoring: np.ndarray  # of minus the element's own drift
-    growing: np.ndarray  # of that drift
-    gain: np.ndarray  # of the transfer function, either way
+    restoring: np.ndarray  # (elements,) the largest of minus the drift's slope, or 0
+    growing: np.ndarray  # (elements,) the largest of the drift's slope, or 0
+    # Both (3, elements): at zero, where the transfer's slope is lowest, and where it is highest.
+    drifts: np.ndarray
+    gains: np.ndarray
+
+    @property
+    def gain(self) -> np.ndarray:
+        """The transfer function's steepest slope, with its sign: (elements,)."""
+        return np.where(-self.gains[1] > self.gains[2], self.gains[1], self.gains[2])
 
 
 class Scanner:
@@ -61,5 +71,14 @@ class Scanner:
         """The slopes within `reach`, (2, elements), of zero."""
         from noisytorch._kernels.sde.extent import steepest
 
-        y = np.linspace(-1, 1, 513) * reach.max()
-        return Slopes(*steepest(y, *self._functions.sample(y), *self._terms, *(_SIDES * reach)))
+        widths, grid = self._functions.grids(reach.max(0))
+        samples = np.stack(self._functions.sample(widths[:, None] * _ACROSS))
+        cell = widths / _CELLS
+        with np.errstate(invalid="ignore"):
+            rises = samples[..., 1:] - samples[..., :-1]
+        # On a fine grid, one step in the last digit would pass for a steep slope.
+        real = np.abs(rises) > 2 * torch.finfo(self._functions.dtype).eps * np.abs(samples[..., 1:])
+        force, transfer = np.where(real & np.isfinite(rises), rises, 0) / cell[:, None]
+        cells = np.minimum(reach / cell[grid] + 1, _CELLS).astype(np.int64)
+        found = steepest(force, transfer, grid, cells, *self._terms)
+        return Slopes(found[0], found[1], found[2:5], found[5:])

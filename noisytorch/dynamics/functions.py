@@ -35,11 +35,13 @@ class Functions:
     Attributes:
         shared: Whether every element has the same two functions.
         trainable: Whether they depend on a tensor that takes gradients.
+        dtype: That in which they are called.
     """
 
     def __init__(self, force: Function | None, transfer: Function | None, like: Tensor) -> None:
         self._given = {"force": force, "transfer": transfer}
         self._like, self.shared, self.trainable = like, True, False
+        self.dtype = torch.promote_types(like.dtype, torch.float32)
         for name, function in self._given.items():
             if function is not None:
                 self.shared &= self._probe(name)
@@ -57,7 +59,7 @@ class Functions:
         return _close(values, values[:, :1])
 
     def _call(self, name: str, y: np.ndarray) -> np.ndarray:
-        dtype, function = torch.promote_types(self._like.dtype, torch.float32), self._given[name]
+        dtype, function = self.dtype, self._given[name]
         assert function is not None
         state = torch.from_numpy(y.astype("f8" if dtype == torch.float64 else "f4"))
         try:
@@ -77,18 +79,37 @@ class Functions:
         return to_numpy(result).astype(np.float64)
 
     def sample(self, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return both at the points `y`, as (1 or elements, points). They default to 0, tanh."""
-        size, results = len(self._like), []
+        """Return both at the points `y`, as (rows, points). They default to 0 and tanh.
+
+        Functions that differ between elements give a row for each, and take one row of `y` or as
+        many.
+        """
+        size, results, y = len(self._like), [], np.atleast_2d(y)
+        y = y if self.shared else np.broadcast_to(y, (size, y.shape[1]))
         for name, default in (("force", np.zeros_like), ("transfer", np.tanh)):
             if self._given[name] is None:
-                values = default(y)[None]
+                values = default(y)
             elif self.shared:  # The function may count on a column for each element.
-                padded = np.append(y, np.zeros(-len(y) % size)).reshape(-1, size)
-                values = self._call(name, padded).reshape(1, -1)[:, : len(y)]
+                padded = np.append(y, np.zeros(-y.size % size)).reshape(-1, size)
+                values = self._call(name, padded).ravel()[: y.size].reshape(y.shape)
             else:
-                values = self._call(name, y[:, None].repeat(size, 1)).T
+                values = self._call(name, np.ascontiguousarray(y.T)).T
             results.append(np.ascontiguousarray(values))
         return results[0], results[1]
+
+    def grids(self, limits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return half-widths of grids that cover each element's limit, and each element's grid.
+
+        A position and a velocity can differ by many decades, so only elements of about the same
+        size share a grid.
+        """
+        top = limits.max()
+        if self.shared and 16 * limits.min() > top:
+            return top[None], np.zeros(len(limits), np.intp)
+        widths = top / 16 ** np.floor(np.log2(top / limits) / 4)
+        if self.shared:
+            return np.unique(widths, return_inverse=True)
+        return widths, np.arange(len(widths))
 
 
 def _close(values: np.ndarray, expected: np.ndarray) -> bool:

@@ -91,13 +91,16 @@ class BistableNetwork(NetworkEquation):
         return Element(*terms, **functions, coupling_noise=self.coupling_noise)
 
     def default_step(self) -> float:
-        """The step that `simulate` takes unless it is given `dt`.
+        """The step that `simulate` takes with Heun's method, unless it is given `dt`.
 
-        With a `force` or `transfer`, this is for a run from zero with no inputs. A run that goes
-        further out, where they may be steeper, allows for that.
+        With your own functions or a subclass's own `f`, this is for a run from zero with no
+        inputs. A run that goes further out, where they may be steeper, takes a shorter one.
         """
+        from noisytorch.dynamics.simulation.subclasses import step_at_zero
+
         self.check()
-        return self._scales().step
+        step = self._scales().step()
+        return step_at_zero(self, step) if {"f", "g"} & set(self.own_terms()) else step
 
     def relaxation_time(self) -> float:
         """About the longest time that an element takes to find the bottom of a well."""
@@ -108,7 +111,7 @@ class BistableNetwork(NetworkEquation):
         self.require_parameters()
         if self.force is None and self.transfer is None:
             return (self.coupling.abs().sum(1).to_dense() + bias.abs()) / self.decay
-        wells = self._scales(torch.stack([bias, -bias])).extent.last_well.max(0)
+        wells = self._scales(torch.stack([bias, -bias])).region.resting_range().max(0)
         return checks.as_tensor("reach", wells, self.decay.dtype, self.decay.device).expand_as(bias)
 
     def _scales(self, bias: Tensor | None = None) -> "Scales":
@@ -157,7 +160,7 @@ class BistableNetwork(NetworkEquation):
         from noisytorch.dynamics.simulation.run import Run
 
         run = Run(self, ts, y0, inputs, waveform, paths, self._own_step(dt), method)
-        path = integrate(run, progress)
+        path = run.complete(lambda run: integrate(run, progress))
         if check_gradient and path.grad_fn and run.steps:
             # A hook on the tensor itself would make `torch.save` warn.
             path.grad_fn.register_prehook(
@@ -198,7 +201,7 @@ class BistableNetwork(NetworkEquation):
         ts = checks.as_array("ts", ts)
         ts = ts if ts.ndim else [0, checks.as_number("The duration", ts)]
         run = Run(self, ts, y0, inputs, waveform, paths, self._own_step(dt), method)
-        return gather(run, burn_in, bins, limits, threshold, progress)
+        return run.complete(lambda run: gather(run, burn_in, bins, limits, threshold, progress))
 
     @torch.no_grad()
     def response(

@@ -89,7 +89,7 @@ def test_what_simulate_cannot_follow_is_refused():
     with pytest.raises(ValueError, match='needs method="heun"'):
         single(Stratonovich).simulate([0, 1], method="euler")
     with pytest.raises(ValueError, match="shorter dt"):
-        single(Cubic).simulate([0, 1], y0=[100])
+        single(Cubic).simulate([0, 1], y0=[100], dt=0.1)
     with pytest.raises(ValueError, match=r"GB of memory.*no_grad"):
         Cubic.xor().simulate([0, 1e8])
 

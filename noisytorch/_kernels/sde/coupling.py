@@ -65,10 +65,27 @@ def pack(starts: Any, columns: Any, values: Any, height: int) -> Any:
 
 
 @kernel
-def loop_gain(starts: Any, columns: Any, values: Any, power: int) -> float:
-    """Estimate the spectral radius of the off-diagonal entries, each raised to `power` (1 or 2).
+def pulls(
+    starts: np.ndarray, columns: np.ndarray, values: np.ndarray, outputs: np.ndarray
+) -> np.ndarray:
+    """The sum, sum of squares and largest of |J_ij| outputs_j over j != i: (3, elements)."""
+    out = np.zeros((3, len(outputs)))
+    for i in range(len(outputs)):
+        total = squares = largest = 0.0
+        for k in range(np.uint64(starts[i]), np.uint64(starts[i + 1])):
+            pull = abs(values[k]) * (columns[k] != i) * outputs[np.uint64(columns[k])]
+            total, squares, largest = total + pull, squares + pull * pull, max(largest, pull)
+        out[0, i], out[1, i], out[2, i] = total, squares, largest
+    return out
 
-    It is 0 for a feed-forward network of up to 12 layers.
+
+@kernel
+def loop_gain(
+    starts: np.ndarray, columns: np.ndarray, values: np.ndarray, gains: np.ndarray, power: int
+) -> float:
+    """Estimate the spectral radius of the matrix (J_ij gains_j)^power, with a zero diagonal.
+
+    The power is 1 or 2. The result is 0 for a feed-forward network of up to 12 layers.
     """
     size = len(starts) - 1
     vector, image = np.empty(size), np.empty(size)
@@ -77,6 +94,8 @@ def loop_gain(starts: Any, columns: Any, values: Any, power: int) -> float:
     gain = 1.0
     for iteration in range(12):
         norm = 0.0
+        for i in range(size):
+            vector[i] *= gains[i] * gains[i] if power == 2 else gains[i]
         for i in range(size):
             total = 0.0
             for k in range(np.uint64(starts[i]), np.uint64(starts[i + 1])):

@@ -64,15 +64,33 @@ def scan_outward(
 
 
 @kernel
-def steepest(y: Any, force: Any, transfer: Any, decay: Any, own: Any, low: Any, high: Any) -> Any:
-    """Return the largest -drift', drift' and |transfer'| from `low` to `high`: (3, elements)."""
-    out = np.zeros((3, len(decay)))
+def steepest(
+    force: np.ndarray,
+    transfer: np.ndarray,
+    column: np.ndarray,
+    cells: np.ndarray,
+    decay: np.ndarray,
+    own: np.ndarray,
+) -> np.ndarray:
+    """Search each element's `column` of slopes, over so many `cells` below and above the middle.
+
+    The result is (8, elements): the largest -drift' and drift'; then drift' at zero, where
+    transfer' is lowest and where it is highest; then transfer' at those three places.
+    """
+    out, middle = np.zeros((8, len(decay))), force.shape[1] // 2
     for i in range(len(decay)):
-        f, t = force[i % len(force)], transfer[i % len(transfer)]
-        for k in range(len(y) - 1):
-            gain = (t[k + 1] - t[k]) / (y[k + 1] - y[k])
-            slope = (f[k + 1] - f[k]) / (y[k + 1] - y[k]) + own[i] * gain - decay[i]
-            if y[k + 1] >= low[i] and y[k] <= high[i] and abs(slope) < np.inf:
-                out[0, i], out[1, i] = max(out[0, i], -slope), max(out[1, i], slope)
-                out[2, i] = max(out[2, i], abs(gain))
+        f, t = force[column[i]], transfer[column[i]]
+        lowest = highest = centre = (t[middle - 1] + t[middle]) / 2
+        out[2:5, i] = (f[middle - 1] + f[middle]) / 2 + own[i] * centre - decay[i]
+        restoring = growing = 0.0
+        for k in range(middle - cells[0, i], middle + cells[1, i]):
+            slope = f[k] + own[i] * t[k] - decay[i]
+            restoring, growing = max(restoring, -slope), max(growing, slope)
+            # The margin keeps rounding from picking a place on a straight line.
+            if t[k] < lowest - 1e-3 * abs(lowest):
+                lowest, out[3, i] = t[k], slope
+            if t[k] > highest + 1e-3 * abs(highest):
+                highest, out[4, i] = t[k], slope
+        out[0, i], out[1, i] = restoring, growing
+        out[5, i], out[6, i], out[7, i] = centre, lowest, highest
     return out

@@ -93,11 +93,13 @@ def advance(
     places = np.empty(vectors, np.int64)  # Where each vector finds its noise.
     heun, waveform, length = equation.heun, equation.waveform, vectors * LANES
     if tables is not None:
-        origins, correction = _tile(room, state), _tile(room, state)
+        scales, origins, correction = _tile(room, state), _tile(room, state), _tile(room, state)
         guesses, forces, additive = _tile(room, state), _tile(room, state), diffusion * diffusion
+        _gather(scales, tables.scales, 0, lanes, lanes)
         _gather(origins, tables.origins, 0, lanes, lanes)
         _gather(correction, tables.correction, 0, lanes, lanes)
         origins[size * lanes :] = tables.half
+        tiled = (scales, origins, correction)
     skipped = interval_of(ends, first)
 
     counted, width = tally.first if len(tally.wells) else last, np.uint64(tally.histogram.shape[2])
@@ -119,7 +121,7 @@ def advance(
         _gather(y, state, path, live, lanes)
         _gather(constant if len(waveform) else bias, equation.bias, path, live, lanes)
         if tables is not None:
-            evaluate(squashed, forces, tables, origins, correction, y, length)
+            evaluate(squashed, forces, tables, tiled, y, length)
         else:
             for at in range(0, length, LANES):
                 store(squashed, at, tanh(load(y, at)))
@@ -162,7 +164,7 @@ def advance(
                     else:
                         store(squashed, at, tanh(guess))
                 if tables is not None:
-                    evaluate(squashed, forces, tables, origins, correction, guesses, length)
+                    evaluate(squashed, forces, tables, tiled, guesses, length)
                 if heun:
                     multiply(pull, starts, columns, values, squashed, lanes)
                     for at in range(0, length, LANES):
@@ -173,7 +175,7 @@ def advance(
                             store(squashed, at, tanh(after))
                         store(y, at, after)
                     if tables is not None:
-                        evaluate(squashed, forces, tables, origins, correction, y, length)
+                        evaluate(squashed, forces, tables, tiled, y, length)
                 if step >= counted:
                     for at in range(0, length, LANES):
                         now = load(y, at)

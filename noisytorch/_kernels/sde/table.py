@@ -23,7 +23,7 @@ class Tables(NamedTuple):
 
     force: np.ndarray  # (columns * cells * 4,) the cubics' coefficients, lowest power first
     transfer: np.ndarray
-    scale: float  # cells for each unit of y: a power of two, so that a place in a cell is exact
+    scales: np.ndarray  # (1, elements) cells for each unit of y: powers of two, which are exact
     half: int  # cells on each side of zero
     origins: np.ndarray  # (1, elements) the cell that starts at zero, in each element's column
     variances: np.ndarray  # of the couplings' fluctuations, laid out as `Blocks.values`
@@ -86,7 +86,7 @@ def _coefficients(_: Any, table: Any, cells: Any) -> Any:
 
 
 @inline
-def _look_up(table: Any, scale: float, half: int, origin: Any, y: Any) -> Any:
+def _look_up(table: Any, scale: Any, half: int, origin: Any, y: Any) -> Any:
     """Return the function and its slope. NaN lands in the first cell."""
     x = min(max(y * scale, -half), half - 0.5)
     cell = floor(x)
@@ -97,12 +97,21 @@ def _look_up(table: Any, scale: float, half: int, origin: Any, y: Any) -> Any:
 
 @inline
 def evaluate(
-    outputs: Any, forces: Any, tables: Tables, origins: Any, correction: Any, y: Any, length: int
+    outputs: np.ndarray,
+    forces: np.ndarray,
+    tables: Tables,
+    tiled: tuple[np.ndarray, np.ndarray, np.ndarray],
+    y: np.ndarray,
+    length: int,
 ) -> None:
-    """Write a tile's transfer function, and its force with the drift of Ito's reading."""
-    force, transfer, scale, half = tables.force, tables.transfer, tables.scale, tables.half
+    """Write a tile's transfer function, and its force with the drift of Ito's reading.
+
+    `tiled` holds the tables' scales, origins and correction, each laid out as a tile.
+    """
+    force, transfer, half = tables.force, tables.transfer, tables.half
+    scales, origins, correction = tiled
     for at in range(0, length, LANES):
-        now, origin, total = load(y, at), load(origins, at), zeros(y)
+        now, scale, origin, total = load(y, at), load(scales, at), load(origins, at), zeros(y)
         if len(force):
             total = _look_up(force, scale, half, origin, now)[0]
         if len(transfer):

@@ -120,8 +120,16 @@ class Drive:
         wave = np.sin(2 * np.pi * (np.arange(count + 1) + 0.5) / samples)[:, None] * self.amplitude
         y0 = random_wells(net, net.bias.new_zeros(1, net.elements), self.paths)[1][0]
         ts = np.arange(count + 1) * (self.period / samples)
+        if net.custom_terms():  # A start that is further out would shorten the step.
+            core = checks.as_tensor("core", Scales(net).region.core, y0.dtype, y0.device)
+            y0 = y0.clamp(-core[0], core[1])
         run = Run(net, ts, y0, None, wave, 1, dt, "heun")
-        wells = np.where(checks.to_numpy(y0[:, self.output]) < 0, -1.0, 1.0)
+        points, stays = run.complete(lambda run: self._follow(run, merged, progress))
+        return points[skipped * _POINTS :], stays
+
+    def _follow(self, run: Run, merged: int, progress: bool) -> tuple[np.ndarray, np.ndarray]:
+        samples = _POINTS * merged
+        wells = np.where(checks.to_numpy(run.terms.y0[:, self.output]) < 0, -1.0, 1.0)
         ages, stays = np.full(self.paths, -(2**62)), np.zeros(_LONGEST_STAY * samples + 2, np.int64)
         points, left = [], np.empty((0, self.paths), np.float32)
         for states in stretches(run, progress):
@@ -131,4 +139,4 @@ class Drive:
             y = np.concatenate([left, y])
             whole, left = np.split(y, [len(y) // merged * merged])
             points.append(whole.reshape(-1, merged, self.paths).mean(1, dtype=np.float64))
-        return np.concatenate(points)[skipped * _POINTS :], stays
+        return np.concatenate(points), stays

@@ -20,9 +20,8 @@ def sampled_probability(net: NetworkEquation, inputs: Tensor, y0: Tensor, time: 
     drive = inputs.repeat_interleave(y0.shape[1], 0)
     run = Run(net, [0, time], y0.flatten(0, 1), drive, None, 1, None, "euler")
     terms = run.terms
-    return _Probability.apply(
-        run, len(y0), terms.coupling, terms.decay, terms.diffusion, terms.bias
-    )
+    trained = (terms.coupling, terms.decay, terms.diffusion, terms.bias)
+    return run.complete(lambda run: _Probability.apply(run, len(y0), *trained))
 
 
 class _Probability(torch.autograd.Function):

@@ -15,7 +15,7 @@ from noisytorch._display import listing
 from noisytorch._kernels.sde.noise import Source, draw
 from noisytorch.dynamics.checks import check_memory
 from noisytorch.dynamics.equation import drift, noise_level
-from noisytorch.dynamics.simulation.run import Run, Terms, runaway
+from noisytorch.dynamics.simulation.run import Run, Terms
 
 
 def integrate(run: Run, progress: bool) -> Tensor:
@@ -60,10 +60,12 @@ def record_in_torch(run: Run, progress: bool = False) -> Tensor:
 def _stretches_in_torch(run: Run, progress: bool) -> Iterator[Tensor]:
     _, source = run.begin()
     y = run.terms.y0
+    run.inspect(y, 0)
     for span in run.pieces(_piece_length(run), progress):
         recorded, y = _take_steps(run, run.terms._replace(y0=y), source, *span)
         if (run.own_terms or run.scales.functions) and not y.isfinite().all():
-            raise runaway(run.net)
+            run.lose_paths(span[1])
+        run.inspect(y, span[1])
         yield recorded
 
 

@@ -2,8 +2,9 @@
 
 import copy
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from typing import Any, NamedTuple, NoReturn, Self, TypeVar
 
 import numpy as np
 import torch
@@ -19,7 +20,9 @@ from noisytorch.dynamics import checks
 from noisytorch.dynamics.checks import to_numpy
 from noisytorch.dynamics.equation import NetworkEquation
 from noisytorch.dynamics.printing import with_progress
+from noisytorch.dynamics.simulation import subclasses
 from noisytorch.dynamics.simulation.scales import Scales
+from noisytorch.dynamics.simulation.spectrum import stable_step
 from noisytorch.dynamics.simulation.tabulate import tabulate
 
 MAX_STEPS = 10**12
@@ -27,6 +30,16 @@ MAX_STEPS = 10**12
 _PIECE_WORK = 10**8
 _MOST_WIDENINGS = 10
 _NO_BINS = np.empty((0, 0, 3))
+# A step may be this much longer than a run's states ask for. A variance is then off by under 1%.
+_SLACK = 1.5
+_MOST_RESTARTS = 30
+_EARLY = 64  # steps. Paths that are lost this soon cost little to take again.
+
+Result = TypeVar("Result")
+
+
+class _StepTooLong(Exception):
+    """Ends an attempt at a run. Its argument is the step for the next."""
 
 
 class Terms(NamedTuple):
@@ -71,17 +84,90 @@ class Run:
         terms = Terms._make([y0.expand(paths, -1), *own, net.bias + inputs, waveform])
 
         self.own_terms, self.scales = net.own_terms(), Scales(net, terms.bias, waveform, y0)
-        unstable = math.inf if self.own_terms else self.scales.unstable_step
-        self.grid = _lay_steps(self.ts, dt, self.scales.step, unstable)
-        self.steps = int(self.grid.ends[-1]) if len(self.ts) > 1 else 0
+        self.duration = float(self.ts[-1] - self.ts[0]) or math.inf
+        self._dt, self._losses = None if dt is None else checks.as_number("dt", dt), 0
+        self._checks: list[int] = []  # The counts of steps after which the states are inspected.
+        if self._dt and not self.own_terms:
+            _check_stable(self._dt, self.scales.stable_step(self._dt, method, self.duration))
+        self._lay_steps(self._dt or self.scales.step(method, self.duration))
         self.key = int(torch.randint(2**62, (), device="cpu"))
         self._lay_out(terms)
+
+    def _lay_steps(self, dt: float) -> None:
+        gaps = self.ts[1:] - self.ts[:-1]
+        # The slack keeps a gap that rounding has left just over n steps from taking n + 1.
+        steps = np.maximum(np.ceil(gaps / dt * (1 - 1e-7) - 0.01), 1)
+        if steps.sum() > MAX_STEPS:
+            raise ValueError(
+                f"This run needs {steps.sum():.1e} steps of {dt:.3g}, and the limit is "
+                f"{MAX_STEPS:.0e}. Check that ts is in the network's unit of time."
+            )
+        self.grid, self.steps = (
+            Grid(steps.astype(np.int64).cumsum(), gaps / steps),
+            int(steps.sum()),
+        )
+
+    def complete(self, job: Callable[[Self], Result]) -> Result:
+        """Return `job(self)`, which takes the run's steps once.
+
+        Where the default step rests on an estimate of where the paths go, it is checked against
+        where they do go. If it is too long there, the job starts again with a shorter one.
+        """
+        for _ in range(_MOST_RESTARTS):
+            self._checks = self._plan_checks()
+            try:
+                return job(self)
+            except _StepTooLong as shorter:
+                self._lay_steps(*shorter.args)
+                self._lay_out(self.terms)
+            finally:
+                self._checks = []
+        raise _runaway(self.net)
+
+    def _plan_checks(self) -> list[int]:
+        if self._dt:  # The user's step is checked once, where that adds little.
+            is_cheap = self.size <= min(subclasses.MAX_ELEMENTS, self.steps)
+            return [self.steps] if self.own_terms and is_cheap else []
+        if not self.own_terms and (self.scales.functions is None or self.scales.region.is_bound):
+            return []
+        counts = [0, 4] if self.own_terms else [_EARLY]
+        longest = max(256, self.steps // (8 * ALIGNMENT) * ALIGNMENT)
+        while counts[-1] < self.steps:
+            counts.append(min(4 * counts[-1], counts[-1] + longest))
+        return [*counts[:-1], self.steps]
+
+    def inspect(self, y: Tensor, done: int) -> None:
+        """If a check is due after `done` steps, end the attempt unless the step suits `y`."""
+        if done not in self._checks or not self.steps:
+            return
+        y, step = y.detach(), float(self.grid.sizes.max())
+        time = float(np.interp(done, np.append(0, self.grid.ends), self.ts))
+        run = (self.method, self.duration)
+        if self._dt:
+            spectra = subclasses.own_modes(self.net, time, y, step)
+            if (stable := max(stable_step(modes, *run, step) for modes in spectra)) < step:
+                _check_stable(self._dt, stable)
+            return
+        if self.own_terms:
+            needed = subclasses.own_step(self.net, time, y, step, *run)
+        else:
+            needed = self.scales.step_at(y, step, *run)
+        if step > _SLACK * needed:
+            # States that an unstable step has thrown far out would ask for far too much.
+            raise _StepTooLong(max(needed, step / 8))
+
+    def lose_paths(self, done: int) -> NoReturn:
+        """End the attempt, since the paths have run away within `done` steps."""
+        self._losses += done > _EARLY
+        if self._checks and not self._dt and self._losses <= 2:
+            raise _StepTooLong(float(self.grid.sizes.max()) / 4)
+        raise _runaway(self.net)
 
     def _lay_out(self, terms: Terms) -> None:
         net, self.terms, self.paths = self.net, terms, terms.y0.shape[0]
         self.lanes = _choose_lanes(self.paths, self.size)
         self.tiles = -(-self.paths // self.lanes)
-        blocks = Blocks(*pack(*self.scales.rows, LANES if self.lanes == 1 else WIDE_ROWS))
+        blocks = Blocks(*pack(*self.scales.couplings.rows, LANES if self.lanes == 1 else WIDE_ROWS))
         decay, diffusion, bias, held = map(to_numpy, terms[2:])
         self._equation = Equation(blocks, decay, diffusion, bias, held, self.method == "heun")
         self._step_work = self.tiles * (30 + self.size * self.lanes + 2 * len(blocks.columns))
@@ -98,7 +184,7 @@ class Run:
             return None
         variances = (net.coupling_noise * values[: None if net.coupling_noise else 0]) ** 2
         correction = (net.coupling_noise * to_numpy(net.self_coupling)[None]) ** 2 / 2
-        ranges = (scales.core.max(0).min(), scales.whole.max() * 4**widenings)
+        ranges = (scales.region.core.max(0), scales.region.room.max(0) * 4**widenings)
         return tabulate(net, scales.functions, *ranges, variances, correction)
 
     @property
@@ -143,7 +229,8 @@ class Run:
         length = max(1, min(length or most, most) // ALIGNMENT) * ALIGNMENT
         shown = progress and self.steps > 4 * length
         for first in with_progress(range(0, self.steps, length), "Simulating", "step", shown):
-            yield first, min(first + length, self.steps)
+            last = min(first + length, self.steps)
+            yield from pairwise([first, *(k for k in self._checks if first < k < last), last])
 
     def advance(
         self,
@@ -163,11 +250,11 @@ class Run:
             arguments = (self._equation, self._tables, self.grid, source, *span, state, out, tally)
             run_split(advance, self.tiles, work, *arguments)
             if not changing or np.isfinite(state).all():
-                return
+                return self.inspect(torch.from_numpy(state), span[1])
             # A path has left the tables, so the steps are taken again on wider ones.
             self._widenings += 1
             if self._widenings > _MOST_WIDENINGS or not (wider := self._tabulate(self._widenings)):
-                raise runaway(self.net)
+                self.lose_paths(span[1])
             self._tables = wider
             for array, values in zip(changing, before, strict=True):
                 array[...] = values
@@ -188,7 +275,15 @@ class Run:
         return out
 
 
-def runaway(net: NetworkEquation) -> ValueError:
+def _check_stable(dt: float, stable: float) -> None:
+    if stable < dt:
+        raise ValueError(
+            f"dt = {dt:g} is unstable: this network needs a step below {stable:.3g}. "
+            "Leave dt out for an accurate one."
+        )
+
+
+def _runaway(net: NetworkEquation) -> ValueError:
     return ValueError(
         f"The paths of this {type(net).__name__} run away, or leave the range in which its "
         "functions have a value. Check that the drift confines them, or try a shorter dt."
@@ -201,21 +296,3 @@ def _choose_lanes(paths: int, size: int) -> int:
         return 1 if paths <= 4 else LANES
     # A small network's step waits on its own results, and two vectors can wait together.
     return 1 if paths == 1 else 2 * LANES if paths >= 128 else LANES
-
-
-def _lay_steps(ts: np.ndarray, dt: float | None, default: float, unstable: float) -> Grid:
-    dt = default if dt is None else checks.as_number("dt", dt)
-    if unstable * (1 - 1e-6) <= dt < math.inf:
-        raise ValueError(
-            f"dt = {dt:g} is unstable: this network needs a step below {unstable:.3g}. "
-            f"Leave dt out for an accurate one, {default:.3g}."
-        )
-    gaps = ts[1:] - ts[:-1]
-    # The slack keeps a gap that rounding has left just over n steps from taking n + 1.
-    steps = np.maximum(np.ceil(gaps / dt * (1 - 1e-7) - 0.01), 1)
-    if steps.sum() > MAX_STEPS:
-        raise ValueError(
-            f"This run needs {steps.sum():.1e} steps of {dt:.3g}, and the limit is {MAX_STEPS:.0e}."
-            " Check that ts is in the network's unit of time."
-        )
-    return Grid(steps.astype(np.int64).cumsum(), gaps / steps)

@@ -1,27 +1,30 @@
-"""A network's scales: the step that it needs, the time in which it relaxes, and how far it goes."""
+"""A network's scales: the step that it needs, and the time in which it relaxes."""
 
 import math
+from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from noisytorch._kernels.sde.coupling import compress, loop_gain
 from noisytorch.dynamics.checks import as_array, to_numpy
 from noisytorch.dynamics.equation import NetworkEquation
-from noisytorch.dynamics.extent import Extent, Scanner, Slopes
+from noisytorch.dynamics.extent import Scanner, Slopes
 from noisytorch.dynamics.functions import Functions
+from noisytorch.dynamics.simulation.region import Region, outward
+from noisytorch.dynamics.simulation.spectrum import (
+    GROWING,
+    RELAXING,
+    Couplings,
+    ringing_step,
+    stable_step,
+)
 from noisytorch.dynamics.wells import Wells
 
-
-def _sparse_rows(coupling: Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return the couplings as compressed sparse rows: (starts, columns, values)."""
-    if not coupling.is_sparse:
-        return compress(to_numpy(coupling))
-    coupling = coupling.detach().coalesce()
-    rows, columns = to_numpy(coupling.indices())
-    return np.searchsorted(rows, np.arange(len(coupling) + 1)), columns, to_numpy(coupling.values())
+_RARE = 0.5  # The step times the fastest rate of relaxation, in a state that is seldom reached.
+_KICK = 0.09  # A step's noise, as a share of a well's distance from zero.
+_FLUTTER = 0.02  # The variance of a coupling's fluctuation over a step.
 
 
 class Scales:
@@ -31,10 +34,7 @@ class Scales:
     on none of them.
 
     Attributes:
-        rows: The couplings, as compressed sparse rows.
         functions: The network's own functions, or None for the tanh equation.
-        step: The default step.
-        unstable_step: The step from which the integration is unstable.
     """
 
     def __init__(
@@ -44,47 +44,12 @@ class Scales:
         waveform: Tensor | None = None,
         y0: Tensor | None = None,
     ) -> None:
-        self._net, self.rows = net, _sparse_rows(net.coupling)
-        self._bias, self._waveform, self._y0 = net.bias if bias is None else bias, waveform, y0
+        self._net, self.couplings = net, Couplings(net.coupling)
+        self._drives, self._y0 = (net.bias if bias is None else bias, waveform), y0
         self._decay, self._own = (to_numpy(v).astype("f8") for v in (net.decay, net.self_coupling))
         self.functions = None
         if net.custom_terms():
             self.functions = Functions(net.force, net.transfer, net.decay)
-        # Signed loops can cancel while every element is in its linear range, and stop cancelling
-        # when some saturate. The squared couplings see those.
-        squares = loop_gain(*self.rows, 2)
-        loops = max(loop_gain(*self.rows, 1), math.sqrt(squares))
-        if self.functions is None:
-            stiffness = (self._decay - np.minimum(self._own, 0)).max() + loops
-            growth, least_rate, self._rates = self._own.max(), 0.0, self._decay
-        else:
-            usual, extreme = self._slopes()
-            stiffness, worst = (s.restoring.max() + loops * s.gain.max() for s in (usual, extreme))
-            flutter = ((usual.gain * self._own) ** 2).max() + usual.gain.max() ** 2 * squares
-            # A step's noise must also be small beside the distance between the wells.
-            wells, noise = self._lone_wells(), as_array("diffusion", net.diffusion)
-            kicks = min(
-                ((noise / np.where(wells, 0.09 * wells, np.inf)) ** 2).max(), 40 * stiffness
-            )
-            least_rate = max(worst / 0.5, net.coupling_noise**2 * flutter / 0.02, kicks)
-            growth, self._rates = usual.growing.max(), usual.restoring[usual.restoring > 0]
-        # The first rate holds the error of a variance, and the second that of a switching time.
-        rate = max(stiffness / 0.1, growth / 0.5, least_rate)
-        self.step = float(1 / rate) if rate else math.inf
-        self.unstable_step = float(2 / stiffness) if stiffness else math.inf
-
-    @property
-    def relaxation(self) -> float:
-        """About the longest time that an element takes to find a well."""
-        return float(1 / self._rates.min()) if len(self._rates) else 1.0
-
-    def _slopes(self) -> tuple[Slopes, Slopes]:
-        """The slopes where the state usually is, and wherever it may be."""
-        start = _outward(self._y0, self._net.elements)
-        # A start far out would leave too few points in the wells, so they get a scan of their own.
-        ranges = (self.core, np.maximum(self.core, start), self.whole)
-        core, passed, extreme = map(self._scanner.slopes, ranges)
-        return Slopes(*np.maximum(core, passed)), extreme
 
     @cached_property
     def _scanner(self) -> Scanner:
@@ -92,32 +57,92 @@ class Scales:
         return Scanner(self.functions, self._decay, self._own)
 
     @cached_property
-    def extent(self) -> Extent:
-        """The extent of each element while all its neighbours push it outward."""
-        net, (starts, columns, values) = self._net, self.rows
-        rows = np.repeat(np.arange(net.elements), np.diff(starts))
-        sizes, output = np.abs(values) * (rows != columns), np.zeros(net.elements)
-        bias = _outward(self._bias, net.elements) + _outward(self._waveform, net.elements)
-        for _ in range(12):
-            pulls = sizes * output[columns]
-            push, squares = (np.bincount(rows, pulls**k, net.elements) for k in (1, 2))
-            variance = as_array("diffusion", net.diffusion) ** 2 + net.coupling_noise**2 * squares
-            extent = self._scanner.extent(bias + push, variance, net.coupling_noise)
-            before, output = output, extent.output.max(0)
-            if (sizes * (output - 1.02 * before)[columns] <= 0).all():
-                break
-        return extent
+    def region(self) -> Region:
+        """Where the state goes. Only a network with its own functions has one."""
+        return Region(self._net, self._scanner, self.couplings, self._drives, self._y0)
 
     @cached_property
-    def whole(self) -> np.ndarray:
-        """How far below and above zero the state may be, the start included: (2, elements)."""
-        whole = np.maximum(self.extent.tail, _outward(self._y0, self._net.elements))
-        return whole if whole.max() > 1e-17 else np.ones_like(whole)  # At rest, nothing is a scale.
+    def _slopes(self) -> list[Slopes]:
+        """The slopes where the state usually is, and on its way there from the start."""
+        if self.functions is None:  # tanh has a slope of 1 at zero, and of 0 far out.
+            decay, own, gains = self._decay, self._own, np.ones((3, len(self._own)))
+            return [Slopes(decay - np.minimum(own, 0), own, gains * (own - decay), gains)]
+        core, start = self.region.core, self.region.start
+        if (start <= core).all():
+            return [self.region.usual_slopes]
+        # A start far out would leave too few points in the wells, so they keep their own scan.
+        return [self.region.usual_slopes, self._scanner.slopes(np.maximum(core, start))]
 
-    @cached_property
-    def core(self) -> np.ndarray:
-        """How far it usually is. Without noise, that may be nowhere but zero."""
-        return np.maximum(self.extent.core, self.whole / 1024)
+    def step(self, method: str = "heun", duration: float = math.inf) -> float:
+        """The default step."""
+        rate = max(self._rate(slopes) for slopes in self._slopes)
+        if self.functions is not None:
+            net, wells, usual = self._net, self._lone_wells(), self._slopes[0]
+            noise = as_array("diffusion", net.diffusion)
+            kicks = ((noise / np.where(wells, _KICK * wells, np.inf)) ** 2).max()
+            flutter = ((usual.gain * self._own) ** 2).max()
+            flutter += self.couplings.radii(usual.gain)[1] ** 2
+            rare = self._scanner.slopes(np.maximum(self.region.tail, self.region.core))
+            rate = max(
+                rate,
+                self._stiffness(rare) / _RARE,
+                min(kicks, 40 * self._stiffness(usual)),  # Wells lost in the noise do not count.
+                net.coupling_noise**2 * flutter / _FLUTTER,
+            )
+        step = 1 / rate if rate else math.inf
+        for slopes in self._slopes:
+            step = self._without_heating(step, slopes, method, duration)
+        return float(step)
+
+    def step_at(self, y: Tensor, step: float, method: str, duration: float) -> float:
+        """Shorten `step` as far as the states `y`, (paths, elements), need it."""
+        core, seen = self.region.core, outward(y, y.shape[1])
+        if (seen <= core).all():
+            return step
+        some = to_numpy(y[:: -(-len(y) // 64)])
+        typical = np.quantile(some, [0.1, 0.9], axis=0) * [[-1], [1]]
+        usual, rare = (self._scanner.slopes(np.maximum(core, side)) for side in (typical, seen))
+        rate = max(1 / step, self._rate(usual), self._stiffness(rare) / _RARE)
+        return self._without_heating(1 / rate, rare, method, duration, with_zero=False)
+
+    def stable_step(self, dt: float, method: str, duration: float) -> float:
+        """Return `dt` if the integration is stable, or else the step from which it is not."""
+        for slopes in self._slopes:
+            loops = max(self.couplings.radii(slopes.gain))
+            if dt * self._stiffness(slopes) > 1:
+                stiffest = self.couplings.modes(-slopes.restoring, slopes.gain)
+                dt = stable_step(np.append(stiffest, -slopes.restoring.max()), method, 0, dt)
+            if loops and stable_step(np.array([1j * loops]), method, duration, dt) < dt:
+                for state in _states(slopes, with_zero=True):
+                    dt = stable_step(self.couplings.modes(*state), method, duration, dt)
+        return dt
+
+    def _stiffness(self, slopes: Slopes) -> float:
+        """About the most that any eigenvalue can reach, other than by growing."""
+        return slopes.restoring.max() + max(self.couplings.radii(slopes.gain))
+
+    def _rate(self, slopes: Slopes) -> float:
+        return max(self._stiffness(slopes) / RELAXING, slopes.growing.max() / GROWING)
+
+    def _without_heating(
+        self, step: float, slopes: Slopes, method: str, duration: float, with_zero: bool = True
+    ) -> float:
+        """Shorten `step` for weakly damped modes. Bounds spare most networks the eigenvalues."""
+        if loops := max(self.couplings.radii(slopes.gain)):
+            for diagonal, gains in _states(slopes, with_zero):
+                worst = -max(np.abs(diagonal).min() - loops, 0) + 1j * loops
+                if ringing_step(np.array([worst]), method, duration) < step:
+                    modes = self.couplings.modes(diagonal, gains)
+                    step = min(step, ringing_step(modes, method, duration))
+        return step
+
+    @property
+    def relaxation(self) -> float:
+        """About the longest time that an element takes to find a well."""
+        rates = self._decay
+        if self.functions is not None:
+            rates = np.max([slopes.restoring for slopes in self._slopes], 0)
+        return float(1 / rates[rates > 0].min()) if rates.any() else 1.0
 
     def wells(self) -> Tensor:
         """How far from zero each element's nearer well is at zero bias, or 0 if it lacks a pair."""
@@ -130,9 +155,18 @@ class Scales:
         return self._scanner.extent(nothing, nothing[0], 0.0).first_well.min(0)
 
 
-def _outward(values: Tensor | None, size: int) -> np.ndarray:
-    """How far the values, (..., elements), go below zero and above it."""
-    if values is None or not values.numel():
-        return np.zeros((2, size))
-    low, high = values.detach().reshape(-1, size).aminmax(dim=0)
-    return np.stack([-to_numpy(low), to_numpy(high)]).astype("f8")
+def _states(slopes: Slopes, with_zero: bool) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yield the Jacobian's diagonal and the gains, at the states where modes may ring.
+
+    These are zero; the lowest, the highest and the steepest gains; and the steepest again, with
+    the bistable elements out of the loops, as they are in their wells.
+    """
+    steepest = np.where(slopes.gain == slopes.gains[2], slopes.drifts[2], slopes.drifts[1])
+    bistable = slopes.drifts[0] > 0
+    in_wells = np.where(bistable, -slopes.restoring, steepest), slopes.gain * ~bistable
+    states = [*zip(slopes.drifts, slopes.gains, strict=True), (steepest, slopes.gain), in_wells]
+    done = set() if with_zero else {np.array(states[0]).tobytes()}
+    for state in states:
+        if (key := np.array(state).tobytes()) not in done and state[1].any():
+            done.add(key)
+            yield state

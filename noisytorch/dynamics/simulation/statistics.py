@@ -84,18 +84,27 @@ def gather(
     size = 16 * (bins + 5) * run.paths * run.size
     check_memory("The histograms", size, "Use fewer bins or paths.")
     low, high = _read_limits(run, limits)
-    scale, threshold = bins / (high - low), read_threshold(run.net, run.scales, threshold)
-    scales = torch.stack([scale, 1 - low * scale, threshold]).to(run.dtype)
+    threshold = read_threshold(run.net, run.scales, threshold)
+    may_widen = limits is None and run.scales.functions and run.scales.region.is_scouted
 
     interval = np.searchsorted(run.ts, begin, side="right") - 1
     left = max(1, round((run.ts[interval + 1] - begin) / run.grid.sizes[interval]))
     duration = float(run.ts[-1] - run.ts[interval + 1] + left * run.grid.sizes[interval])
     first = int(run.grid.ends[interval] - left)
-    state, source = run.begin()
-    counts = np.zeros_like(state), np.zeros(shape, np.int64), np.zeros((*shape, bins + 3))
-    tally = Tally(first, scales.numpy(), *counts)
-    for span in run.pieces(progress=progress):
-        run.advance(state, source, span, tally=tally)
+    while True:
+        state, source = run.begin()
+        scale = bins / (high - low)
+        scales = torch.stack([scale, 1 - low * scale, threshold]).to(run.dtype)
+        counts = np.zeros_like(state), np.zeros(shape, np.int64), np.zeros((*shape, bins + 3))
+        tally = Tally(first, scales.numpy(), *counts)
+        for span in run.pieces(progress=progress):
+            run.advance(state, source, span, tally=tally)
+            if may_widen and (narrow := _are_too_narrow(tally.histogram)).any():
+                break
+        else:
+            break
+        wider = torch.maximum(2 * high.maximum(-low), torch.from_numpy(2 * abs(state).max(0)))
+        low, high = torch.where(narrow, -wider, low), torch.where(narrow, wider, high)
 
     shares, slots = torch.from_numpy(tally.histogram).div_(duration), torch.arange(bins + 3)
     above = slots > scales[1, :, None].clamp(0, bins + 1).floor()
@@ -110,10 +119,15 @@ def gather(
     )
 
 
+def _are_too_narrow(histogram: np.ndarray) -> Tensor:
+    """Whether each element has spent more than a trace of its time outside its bins."""
+    times = histogram.sum(0)
+    return torch.from_numpy(times[:, 0] + times[:, -1] > 1e-5 * times.sum(1))
+
+
 def _read_limits(run: "Run", limits: Any) -> tuple[Tensor, Tensor]:
     if limits is None and run.scales.functions:
-        # Coupling noise can give a tail so long that covering it would leave the wells one bin.
-        below, above = torch.from_numpy(np.minimum(run.scales.whole, 6 * run.scales.core.max(0)))
+        below, above = torch.from_numpy(run.scales.region.histogram_range())
         return -below, above
     if limits is None:
         net, push = run.net, run.terms.bias.abs().amax(0)

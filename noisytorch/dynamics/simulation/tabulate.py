@@ -21,31 +21,32 @@ _FIT = np.linalg.inv(np.vander(_NODES / 4, increasing=True)).T
 def tabulate(
     net: NetworkEquation,
     functions: Functions,
-    core: float,
-    limit: float,
+    core: np.ndarray,
+    limits: np.ndarray,
     variances: np.ndarray,
     correction: np.ndarray,
 ) -> Tables | None:
-    """Return tables for |y| up to `limit`, or None if none of a fair size is accurate.
+    """Return tables for |y| up to each element's limit, or None if none of a fair size is accurate.
 
     They must be accurate within `core` too, which may be a small part of that range.
     """
-    limit, half = 2.0 ** math.ceil(math.log2(1.02 * limit)), 512
-    columns = 1 if functions.shared else net.elements
+    widths, grid = functions.grids(2 ** np.ceil(np.log2(1.02 * limits)))
+    columns, half = len(widths), 512
     needed = (net.force is not None, net.transfer is not None or net.coupling_noise > 0)
-    while 2 * half * columns <= max(_MOST_CELLS, min(1024 * columns, 16 * _MOST_CELLS)):
-        samples = functions.sample(np.linspace(-limit, limit, 8 * half + 1))
-        inner = min(half, math.ceil(core / limit * half))
+    most = _MOST_CELLS * (columns if functions.shared else 1)
+    while 2 * half * columns <= max(most, min(1024 * columns, 16 * _MOST_CELLS)):
+        samples = functions.sample(widths[:, None] * np.linspace(-1, 1, 8 * half + 1))
+        inner = min(half, math.ceil((core / widths[grid]).min() * half))
         with np.errstate(invalid="ignore", over="ignore"):
             fits = [
-                _fit(np.broadcast_to(values, (columns * wanted, values.shape[1])), inner)
+                _fit(values[: columns * wanted], inner)
                 for values, wanted in zip(samples, needed, strict=True)
             ]
             force, transfer = (cubics.astype(variances.dtype).ravel() for cubics, _ in fits)
         if max(error for _, error in fits) <= TOLERANCE:
-            origins = (np.arange(net.elements) % columns * 2 + 1)[None] * half
-            origins = origins.astype(variances.dtype)
-            return Tables(force, transfer, half / limit, half, origins, variances, correction)
+            scales = (half / widths[grid])[None].astype(variances.dtype)
+            origins = ((2 * grid + 1) * half)[None].astype(variances.dtype)
+            return Tables(force, transfer, scales, half, origins, variances, correction)
         half *= 2
     return None
 
