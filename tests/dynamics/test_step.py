@@ -199,10 +199,9 @@ def test_a_spin_glass_takes_a_long_step_and_keeps_its_temperature():
 def test_the_step_allows_for_neighbours_that_all_push_one_way():
     """They take each element to 7, where its well has a curvature of 146."""
     net = BistableNetwork((1 - torch.eye(49)), 0, 0, 0.1, force=cubic, transfer=identity)
-    ys = net.simulate([0, 0.4], y0=torch.full((49,), 0.1), paths=2048)[-1]
+    ys = net.simulate([0, *np.linspace(0.3, 0.5, 11)], y0=[0.1] * 49, paths=512)[1:]
     hessian = 146 * torch.eye(49) - net.coupling
-    variance = float((ys - 7).square().mean() / (0.005 * hessian.inverse()[0, 0]))
-    assert variance == pytest.approx(1, abs=0.015)
+    assert_mean((ys - 7).square().mean((0, 2)), 0.005 * hessian.inverse()[0, 0])
 
 
 @pytest.mark.parametrize("own", [False, True])
@@ -212,7 +211,7 @@ def test_a_stiff_well_has_its_width(depth, own):
         return depth * cubic(y)
 
     net = with_own_f(force, [0.5]) if own else BistableNetwork([[0]], 0, 0, 0.5, force=force)
-    ends = net.simulate([0, 20 / depth], paths=20_000)[-1]
+    ends = net.simulate([0, 30 / depth], paths=20_000)[-1]
     assert_std(ends.abs(), (0.125 / (2 * depth)) ** 0.5)
 
 
