@@ -33,14 +33,10 @@ class Slopes(NamedTuple):
 
     restoring: np.ndarray  # (elements,) the largest of minus the drift's slope, or 0
     growing: np.ndarray  # (elements,) the largest of the drift's slope, or 0
+    gain: np.ndarray  # (elements,) the transfer function's steepest slope, with its sign
     # Both (3, elements): at zero, where the transfer's slope is lowest, and where it is highest.
     drifts: np.ndarray
     gains: np.ndarray
-
-    @property
-    def gain(self) -> np.ndarray:
-        """The transfer function's steepest slope, with its sign: (elements,)."""
-        return np.where(-self.gains[1] > self.gains[2], self.gains[1], self.gains[2])
 
 
 class Scanner:
@@ -81,4 +77,5 @@ class Scanner:
         force, transfer = np.where(real & np.isfinite(rises), rises, 0) / cell[:, None]
         cells = np.minimum(reach / cell[grid] + 1, _CELLS).astype(np.int64)
         found = steepest(force, transfer, grid, cells, *self._terms)
-        return Slopes(found[0], found[1], found[2:5], found[5:])
+        gain = np.where(-found[6] > found[7], found[6], found[7])
+        return Slopes(found[0], found[1], gain, found[2:5], found[5:])

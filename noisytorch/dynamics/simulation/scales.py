@@ -66,7 +66,7 @@ class Scales:
         """The slopes where the state usually is, and on its way there from the start."""
         if self.functions is None:  # tanh has a slope of 1 at zero, and of 0 far out.
             decay, own, gains = self._decay, self._own, np.ones((3, len(self._own)))
-            return [Slopes(decay - np.minimum(own, 0), own, gains * (own - decay), gains)]
+            return [Slopes(decay - np.minimum(own, 0), own, gains[0], gains * (own - decay), gains)]
         core, start = self.region.core, self.region.start
         if (start <= core).all():
             return [self.region.usual_slopes]
@@ -108,8 +108,8 @@ class Scales:
     def stable_step(self, dt: float, method: str, duration: float) -> float:
         """Return `dt` if the integration is stable, or else the step from which it is not."""
         for slopes in self._slopes:
-            loops = max(self.couplings.radii(slopes.gain))
-            if dt * self._stiffness(slopes) > 1:
+            loops = self._loops(slopes)
+            if dt * (slopes.restoring.max() + loops) > 1:
                 stiffest = self.couplings.modes(-slopes.restoring, slopes.gain)
                 dt = stable_step(np.append(stiffest, -slopes.restoring.max()), method, 0, dt)
             if loops and stable_step(np.array([1j * loops]), method, duration, dt) < dt:
@@ -117,9 +117,14 @@ class Scales:
                     dt = stable_step(self.couplings.modes(*state), method, duration, dt)
         return dt
 
+    def _loops(self, slopes: Slopes) -> float:
+        """About the most that the couplings between elements add to any eigenvalue."""
+        couplings = self.couplings
+        return max(couplings.radii(slopes.gain) if self.functions else couplings.unit_radii)
+
     def _stiffness(self, slopes: Slopes) -> float:
         """About the most that any eigenvalue can reach, other than by growing."""
-        return slopes.restoring.max() + max(self.couplings.radii(slopes.gain))
+        return slopes.restoring.max() + self._loops(slopes)
 
     def _rate(self, slopes: Slopes) -> float:
         return max(self._stiffness(slopes) / RELAXING, slopes.growing.max() / GROWING)
@@ -128,7 +133,7 @@ class Scales:
         self, step: float, slopes: Slopes, method: str, duration: float, with_zero: bool = True
     ) -> float:
         """Shorten `step` for weakly damped modes. Bounds spare most networks the eigenvalues."""
-        if loops := max(self.couplings.radii(slopes.gain)):
+        if loops := self._loops(slopes):
             for diagonal, gains in _states(slopes, with_zero):
                 worst = -max(np.abs(diagonal).min() - loops, 0) + 1j * loops
                 if ringing_step(np.array([worst]), method, duration) < step:

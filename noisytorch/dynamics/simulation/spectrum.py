@@ -34,6 +34,7 @@ class Couplings:
 
     Attributes:
         rows: J as compressed sparse rows: (starts, columns, values).
+        unit_radii: `radii` with every gain at 1.
     """
 
     def __init__(self, matrix: Tensor) -> None:
@@ -45,7 +46,7 @@ class Couplings:
             self.rows = (starts, columns, to_numpy(matrix.values()))
         else:
             self.rows = compress(to_numpy(matrix))
-        self._unit_radii: tuple[float, float] | None = None
+        self.unit_radii = self._radii(np.ones(self.size))
 
     def radii(self, gains: np.ndarray) -> tuple[float, float]:
         """The spectral radius of the off-diagonal part, and the root of that of its squares.
@@ -57,8 +58,7 @@ class Couplings:
         top = float(gains.max())
         if gains.min() < 0.98 * top:
             return self._radii(gains)
-        self._unit_radii = self._unit_radii or self._radii(np.ones(self.size))
-        return top * self._unit_radii[0], top * self._unit_radii[1]
+        return top * self.unit_radii[0], top * self.unit_radii[1]
 
     def _radii(self, gains: np.ndarray) -> tuple[float, float]:
         return loop_gain(*self.rows, gains, 1), math.sqrt(loop_gain(*self.rows, gains, 2))
