@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 from lightning.pytorch import Trainer
@@ -14,7 +13,7 @@ _LONGEST_DEFAULT_RAMP = 1000  # Batches.
 Points = dict[float, float] | None  # Scales by rising time, or None for the default ramp.
 
 
-def check_schedule(points: Any, unit: str) -> Points:
+def check_schedule(points: Mapping[float, float] | None, unit: str) -> Points:
     """Check a schedule as users give it, and sort its points."""
     if unit not in ("epoch", "step"):
         raise ValueError(f'unit must be "epoch" or "step", but is {unit!r}.')

@@ -19,7 +19,7 @@ from noisytorch.running.ranks import average_gradients, gather
 from noisytorch.running.runner import Runner
 from noisytorch.task.scoring import check_noise_ran
 from noisytorch.training.chips import on_chip
-from noisytorch.training.ranges import RANGE_RATE, adam, drop_overflow
+from noisytorch.training.range_optimizer import RANGE_RATE, adam, drop_overflow
 
 _MOST_CHECKS, _FEWEST_BETWEEN = 10, 25  # Checks of the held-out loss, and steps between them.
 _FEWEST_PASSES = 4  # In a check, each with draws and a chip of its own.

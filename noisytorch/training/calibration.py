@@ -16,7 +16,7 @@ from noisytorch.devices.ranges.peaks import pooled_peaks, robust_peak
 from noisytorch.noise.site import NeuronNoise
 from noisytorch.noise.timeline import Setting
 from noisytorch.running.ranks import gather
-from noisytorch.training._internals import around_forward
+from noisytorch.training.lightning_internals import replacing
 
 Call = partial[Any]
 
@@ -58,7 +58,9 @@ def recording(model: nn.Module, calls: list[Call]) -> Iterator[None]:
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         for module in model.modules():
             if not hosts.isdisjoint(module.modules()):
-                stack.enter_context(around_forward(module, record))
+                # A forward hook misses a direct call of `forward`, and under DDP takes a whole
+                # step for a call.
+                stack.enter_context(replacing(module, forward=partial(record, module.forward)))
         yield
 
 

@@ -6,7 +6,9 @@ from lightning.pytorch import LightningModule, Trainer
 from noisytorch.convert.sites import noiseless
 from noisytorch.running.ranks import gather
 from noisytorch.task.scoring import mean_and_error, numbered_draw
-from noisytorch.training._internals import repeating_evaluation
+from noisytorch.training.lightning_internals import repeating_evaluation
+
+SUFFIXES = ("_clean", "_noisy", "_noisy_error")
 
 
 def log_error_bars(trainer: Trainer, model: LightningModule, draws: int) -> None:
@@ -27,11 +29,11 @@ def log_error_bars(trainer: Trainer, model: LightningModule, draws: int) -> None
             "use NoiseAwareTraining(draws=0)."
         )
     ranks = gather(passes)
-    metrics = {}
+    metrics: dict[str, torch.Tensor] = {}
     for name in passes[0]:
         rows = [[one[name] for one in own] for own in ranks if all(name in one for one in own)]
         if rows:
             scores = torch.tensor(rows, device="cpu").mean(0)
-            metrics[f"{name}_clean"] = scores[0]
-            metrics[f"{name}_noisy"], metrics[f"{name}_noisy_error"] = mean_and_error(scores[1:])
+            values = (scores[0], *mean_and_error(scores[1:]))
+            metrics |= {name + end: value for end, value in zip(SUFFIXES, values, strict=True)}
     model.log_dict(metrics, sync_dist=True, add_dataloader_idx=False)  # A name holds its index.
