@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from noisytorch._compat import Convolution
 from noisytorch._display import listing
 from noisytorch.convert.layers.kinds import is_conv1d, walk
+from noisytorch.convert.wrapper import unwrapped
 from noisytorch.running.flow import tensors_in
 from noisytorch.running.inputs import field_of, first_tensor
 
@@ -34,8 +35,10 @@ def head_of(result: Any) -> Tensor:
     return first_tensor(result)
 
 
-def check_one_head(result: Any) -> None:
+def check_one_head(model: nn.Module, result: Any) -> None:
     """Raise if `head_of` would take only a part of the model's answer."""
+    if type(result) is tuple and "ForQuestionAnswering" in type(unwrapped(model)).__name__:
+        raise ValueError("A tuple does not say which logits are which. Pass return_dict=True.")
     names = _names(result)
     scores = [name for name in names if name.endswith("_logits")]
     has_logits = field_of(result, "logits") is not None

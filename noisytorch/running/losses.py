@@ -103,7 +103,7 @@ class Loss:
             if self._output is None:
                 check_no_loss(result)
             if self._output is None and self._choice is None:
-                check_one_head(result)
+                check_one_head(model, result)
             self._choice = self._choice or default_loss(model, result, values)
             self._classes_first = self._choice == "kl" and class_dim(model, result, values) == 1
         except ValueError:

@@ -96,7 +96,9 @@ def test_both_ends_of_an_answer_count_among_the_real_tokens():
     check(clean, TEXT | known, "kl", kl, ends)
     check(clean, TEXT, "kl", kl, lambda o: ends(o)[1], output=lambda o: o.end_logits)
     check(clean, TEXT, "mse", F.mse_loss, lambda o: ends(o)[:, REAL], loss="mse")
-    check(clean, TEXT, "kl", kl, ends, loss=kl)
+    model = check(clean, TEXT, "kl", kl, ends, loss=kl)
+    with pytest.raises(ValueError, match="return_dict=True"):
+        nt.blame(model, TEXT | {"return_dict": False})
 
 
 @pytest.mark.parametrize("classes", [3, 4])  # The logits are 4 pixels wide.
