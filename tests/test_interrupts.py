@@ -103,7 +103,7 @@ def test_an_analysis_may_be_stopped_wherever_a_block_opens_or_closes(name, ctrl_
     def few_rounds(model, batches, loss, chips, precision, **options):
         return measure(model, batches, loss, chips, precision._replace(effort=0), **options)
 
-    for module in ("task.blaming.blame", "mitigation.planning.loss_testbed"):
+    for module in ("task.blaming.blame", "mitigation.planning.meters"):
         monkeypatch.setattr(f"noisytorch.{module}.measure", few_rounds)
     build, analyse = ANALYSES[name]
 

@@ -8,8 +8,7 @@ from noisytorch.convert.attach import Model
 from noisytorch.convert.select import Selector
 from noisytorch.convert.sites import select_sites
 from noisytorch.convert.slots import Slot
-from noisytorch.mitigation.neuron_counts import NeuronCount, count_neurons
-from noisytorch.mitigation.pilots import best_pilot_level, reach
+from noisytorch.mitigation.neurons import NeuronCount, best_pilot_level, count_neurons, reach
 from noisytorch.noise.settings import Redundancy
 from noisytorch.running.inputs import as_arguments
 from noisytorch.running.runner import evaluating

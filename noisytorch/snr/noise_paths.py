@@ -109,11 +109,6 @@ class NoisePaths:
         """Whether the model has a recurrence that is not one operation of ours."""
         return self.recurs_natively or self.calls > _CALLS_OF_A_LOOP * len(self.terms) > 0
 
-    @property
-    def has_slopes(self) -> bool:
-        """Whether gradients rank the sites. They pass through rounding, but not a sign, say."""
-        return all(shape is not Shape.STEP for shape, _ in self.steps)
-
 
 def trace_noise(
     runner: Runner, arguments: Arguments, many_chips: bool, is_seeded: Callable[[Tensor], bool]

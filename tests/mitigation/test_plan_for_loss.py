@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import noisytorch as nt
-from noisytorch.mitigation.planning import for_loss
-from noisytorch.mitigation.planning.loss_testbed import LossTestbed
+from noisytorch.mitigation.planning import search, tile_options
+from noisytorch.task.blaming.tally import Tally
 from tests.mitigation.plan_cases import covers
 from tests.models import ALL_FOUR, Calls, mlp
 
@@ -89,6 +89,12 @@ def test_sites_are_planned_for_a_loss():
     assert plan.sites["all.0"].added > plan.sites["all.2"].added
 
 
+def test_free_neurons_are_not_squandered():
+    site, x = nt.NeuronNoise(nt.Noise(additive=0.1)), torch.ones(400, 50)
+    plan = nt.plan_mitigation(site, x, max_loss=0.01 / 3.5, prices=nt.Prices(neuron=0))
+    assert plan.sites[""].after.copies == 4
+
+
 def test_kl_spends_nothing_on_errors_that_change_no_decision():
     noise = nt.Noise(additive=0.05, correlated_additive=0.5)
     model, x = nt.add_noise(nn.Linear(4, 10), noise), torch.randn(64, 4)
@@ -127,7 +133,7 @@ def test_error_bars_hold_the_figure_for_other_inputs():
 
 def test_rounding_that_is_lost_in_the_scatter_is_not_taken_for_free(monkeypatch):
     """On a large model, one pass can charge a layer's converters nothing."""
-    model, x, charges = uneven(), torch.randn(64, 32), LossTestbed.charges
+    model, x, charges = uneven(), torch.randn(64, 32), Tally.charges
 
     def unlucky(*arguments):
         return {
@@ -137,14 +143,14 @@ def test_rounding_that_is_lost_in_the_scatter_is_not_taken_for_free(monkeypatch)
 
     most = true_loss(nt.deploy(model, TILE, x)) / 3
     usual = nt.plan_mitigation(model, x, max_loss=most)
-    monkeypatch.setattr(LossTestbed, "charges", unlucky)
+    monkeypatch.setattr(Tally, "charges", unlucky)
     assert nt.plan_mitigation(model, x, max_loss=most).energy < 1.15 * usual.energy
 
 
 def test_a_large_layer_goes_digital_before_its_copies_outgrow_the_memory(monkeypatch):
     model, x = uneven(), torch.randn(64, 32)
     most = true_loss(nt.deploy(model, TILE, x))
-    monkeypatch.setattr(for_loss, "_MOST_CELLS", 3 * 5 * 1024)
+    monkeypatch.setattr(tile_options, "_MOST_CELLS", 3 * 5 * 1024)
     choices = [t.after for t in nt.plan_mitigation(model, x, max_loss=most / 8).tiles.values()]
     assert choices[0].digital
     assert max(choice.copies for choice in choices) <= 5
@@ -160,7 +166,7 @@ def test_the_curve_follows_the_budget_closely_and_like_layers_share_a_row():
 
 def test_even_copies_win_where_the_first_order_model_misleads(monkeypatch):
     model = nt.add_noise(mlp(8, 16, 16), nt.Noise(additive=0.1))
-    monkeypatch.setattr(for_loss.Options, "best", lambda options: options.present)
+    monkeypatch.setattr(search.Menus, "best", lambda menus: {})
     plan = nt.plan_mitigation(model, torch.randn(64, 8), extra_neurons=2, loss="mse")
     assert [site.after.copies for site in plan.sites.values()] == [3, 3]
 

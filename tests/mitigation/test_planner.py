@@ -73,7 +73,8 @@ def test_the_gain_holds_on_held_out_inputs(name):
     assert nt.noise_config(model) == before
     assert 2.5 < plan.extra_neurons <= 3
     assert plan.predicted_gain > 1.2
-    gain = measured_gain(plan, model, held_out, repeats=100)
+    # All inputs of a pass share its chip, so it takes more passes to average chips.
+    gain = measured_gain(plan, model, held_out, repeats=2000 if plan.chips == "many" else 100)
     assert plan.held_out == 400
     assert gain == pytest.approx(plan.predicted_gain, rel=0.07)
     assert nt.noise_config(plan.undo(model)) == before
@@ -134,6 +135,23 @@ def test_a_site_behind_a_sign_is_not_overlooked():
     model = nt.set_noise(signs(), nt.Noise(additive=1e-3), "b")
     plan = nt.plan_mitigation(model, torch.randn(50, 4), extra_neurons=2)
     assert plan.sites["a"].added > 5 * plan.sites["b"].added
+
+
+def test_a_site_gets_no_neurons_for_the_noise_of_its_tiles():
+    model = Calls(lambda s, x: s.a(x) + s.b(x), a=nn.Linear(32, 32), b=nn.Linear(32, 32))
+    loud, x = nt.Noise(additive=0.3), torch.randn(64, 32)
+    nt.deploy(model, nt.Crossbar(noise=loud), x, layers="a")
+    nt.add_noise(nt.add_noise(model, loud.scaled(0.03), after="a"), loud, after="b")
+    plan = nt.plan_mitigation(model, x, extra_neurons=3)
+    assert (plan.sites["a"].added, plan.sites["b"].added) == (0, 192)
+
+
+@pytest.mark.parametrize("goal", [{"extra_neurons": 3}, {"target_gain": 1.99}])
+def test_the_curve_of_a_gain_is_the_variance_that_copies_leave(goal):
+    plan = nt.plan_mitigation(nt.NeuronNoise(nt.Noise(additive=0.1)), torch.ones(1, 5), **goal)
+    assert [plan.goal] == list(goal)
+    assert plan.curve[:4] == tuple(pytest.approx((n, 1 / (1 + n))) for n in range(4))
+    assert plan.plot().axes[0].get_xlabel() == "Extra neurons (%)"
 
 
 @settings(max_examples=10)

@@ -22,6 +22,7 @@ _ENOUGH_SAMPLES = 32
 _ENOUGH_SEQUENCES, _ENOUGH_ROWS = 4, 256  # A sequence has many rows, and so scatters less.
 _UNSEEN_ROWS = 16
 _COVERED = 0.975  # On each side.
+_WIDEST = 5  # The logarithm of a ratio, at which a bar says nothing any more.
 
 
 class Split(NamedTuple):
@@ -45,6 +46,27 @@ class Split(NamedTuple):
             values.reshape(1, -1) if self.axes is None else values.movedim(self.axes.of_output, 0)
         )
         return as_double(values.reshape(len(values), -1)).sum(1).cpu().numpy()
+
+    def ratio_bar(self, above: np.ndarray, below: np.ndarray) -> float:
+        """Return by what share of itself a ratio of sums may be off for other samples.
+
+        It is a jackknife, with as many degrees of freedom as there are samples that matter. The
+        fewer rows of output they have, the likelier it is that a rare large one is missing.
+        """
+        if not self.held_out:
+            return 0.0
+        count = len(above)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            moves = np.log1p(-above / above.sum()) - np.log1p(-below / below.sum())
+        if not np.isfinite(moves).all():  # One sample is all that there is.
+            return math.expm1(_WIDEST)
+        squares = np.square(moves - moves.mean())
+        if not squares.any():
+            return 0.0
+        freedom = min(count - 1, 2 * squares.sum() ** 2 / np.square(squares).sum())
+        error = math.sqrt(squares.sum() * (count - 1) / count)
+        bar = float(stdtrit(freedom, _COVERED)) * error * (1 + _UNSEEN_ROWS / self.rows)
+        return math.expm1(min(bar, _WIDEST))
 
 
 def split_inputs(model: nn.Module, inputs: Any, output: Callable[[Any], Any] | None) -> Split:
@@ -70,22 +92,3 @@ def split_inputs(model: nn.Module, inputs: Any, output: Callable[[Any], Any] | N
         for side in np.unique(sides):
             halves[side].append(axes.of(batch).take(batch, np.flatnonzero(sides == side).tolist()))
     return Split(batches[0], *halves, sum(axes.of(part).samples for part in halves[1]), axes, kept)
-
-
-def ratio_bar(above: np.ndarray, below: np.ndarray, rows: int) -> float:
-    """Return how far the logarithm of a ratio of sums may lie from that for other samples.
-
-    It is a jackknife, with as many degrees of freedom as there are samples that matter. The
-    fewer rows of output they have, the likelier it is that a rare large one is missing.
-    """
-    count = len(above)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        moves = np.log1p(-above / above.sum()) - np.log1p(-below / below.sum())
-    if not np.isfinite(moves).all():  # One sample is all that there is.
-        return math.inf
-    squares = np.square(moves - moves.mean())
-    if not squares.any():
-        return 0.0
-    freedom = min(count - 1, 2 * squares.sum() ** 2 / np.square(squares).sum())
-    error = math.sqrt(squares.sum() * (count - 1) / count)
-    return float(stdtrit(freedom, _COVERED)) * error * (1 + _UNSEEN_ROWS / rows)

@@ -1,15 +1,16 @@
 """A design that a planner proposes."""
 
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from noisytorch._display import Table, Tabular, listing, with_prefix
 from noisytorch.convert.attach import Model
 from noisytorch.convert.shapes import Shapes, check_same_weights
 from noisytorch.convert.sites import noise_sites
 from noisytorch.convert.slots import slots
-from noisytorch.devices.tiles.array import TileArray
-from noisytorch.mitigation.planning.tile_options import TileChoice
+from noisytorch.devices.tiles.array import TileArray, TileState
+from noisytorch.devices.tiles.crossbar import Crossbar
+from noisytorch.mitigation.planning.resources import ENERGY, NEURONS, RESOURCES
 from noisytorch.noise.chip import describe_chips
 from noisytorch.noise.settings import Redundancy
 
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
 _SITE_HEADER = ["site", "neurons", "copies", "ghosts", "pilots", "pilot level", "extra"]
 _HARDLY = 1.015  # A gain that takes 3% off the loss.
 _TILE_HEADER = ["layer", "cells", "copies", "input bits", "output bits"]
-_SPENT = {"extra_neurons": (), "extra_cells": ("copies",), "extra_light": ("light",)}
 _FEW = 4  # More layers than this share one row, if they all get the same.
 
 
@@ -46,6 +46,33 @@ class SitePlan:
         old, new = self.before, self.after
         shared = new.ghosts + new.pilots - old.ghosts - old.pilots
         return self.neurons * (new.copies - old.copies) + self.layers * shared
+
+
+@dataclass(frozen=True)
+class TileChoice:
+    """What a plan may change about a layer on tiles. Calling it changes a layer's settings."""
+
+    copies: int
+    input_bits: int | None
+    output_bits: int | None
+    light: float = 0.0  # The photons for a full-scale MAC.
+    digital: bool = False
+
+    @classmethod
+    def of(cls, state: TileState) -> "TileChoice":
+        """Read it off a layer's settings."""
+        own = state.crossbar
+        return cls(own.copies, own.input_bits, own.output_bits, own.light, state.digital)
+
+    def design(self, crossbar: Crossbar) -> Crossbar:
+        """Return a design with this choice."""
+        wanted = {name: getattr(self, name) for name in ("copies", "input_bits", "output_bits")}
+        if crossbar.noise and crossbar.light and self.light not in (0, crossbar.light):
+            wanted["noise"] = crossbar.noise.with_light(self.light / crossbar.light)
+        return crossbar if wanted.items() <= vars(crossbar).items() else replace(crossbar, **wanted)
+
+    def __call__(self, state: TileState) -> TileState:
+        return state._replace(crossbar=self.design(state.crossbar), digital=self.digital)
 
 
 @dataclass(frozen=True)
@@ -160,26 +187,25 @@ class MitigationPlan(Tabular):
                     f"to the model that it was made for, or to one with the same {kind}."
                 )
         check_same_weights(model, self.weights, "plan")
-        new = {}
+        new: dict[TileArray, TileState] = {}
         for name, layer in self.tiles.items():
-            state = arrays[name].state
-            choice = self._choice(name, TileChoice.of(state.own), getattr(layer, when))
-            new[state] = choice(state.own)
-        if any(
-            s.crossbar.calibrates_outputs > t.own.crossbar.calibrates_outputs
-            for t, s in new.items()
-        ):
-            raise ValueError("The plan is for tiles with converters. Deploy that design first.")
-        for name, site in self.sites.items() if self.goal in ("extra_neurons", "max_loss") else ():
-            sites[name].redundancy = getattr(site, when)
-        for timeline, state in new.items():
-            timeline.assign(crossbar=state.crossbar, digital=state.digital)
+            own = arrays[name].state.own
+            new[arrays[name]] = self._choice(name, TileChoice.of(own), getattr(layer, when))(own)
+            if new[arrays[name]].crossbar.calibrates_outputs > own.crossbar.calibrates_outputs:
+                raise ValueError("The plan is for tiles with converters. Deploy that design first.")
+        if RESOURCES[self.goal] in (NEURONS, ENERGY):
+            for name, site in self.sites.items():
+                sites[name].redundancy = getattr(site, when)
+        for array, state in new.items():
+            array.state.assign(crossbar=state.crossbar, digital=state.digital)
         return model
 
     def _choice(self, name: str, now: TileChoice, wanted: TileChoice) -> TileChoice:
         """A plan changes only what it spends, since the model may have been deployed again."""
-        if self.goal != "max_loss":
-            return replace(now, **{part: getattr(wanted, part) for part in _SPENT[self.goal]})
+        if (resource := RESOURCES[self.goal]) == NEURONS:
+            return now
+        if resource.bought:
+            return replace(now, **{resource.bought: getattr(wanted, resource.bought)})
         if now not in (self.tiles[name].before, self.tiles[name].after):
             raise ValueError(
                 f'The tiles of "{name}" have changed since the plan was made, so it may not meet '
@@ -192,21 +218,18 @@ class MitigationPlan(Tabular):
         from matplotlib import pyplot as plt
 
         ax = ax or plt.subplots(figsize=(5, 3.5), layout="constrained")[1]
-        left = self.predicted_gain**-2
-        figures: Any = left, 2 * left * self.gain_error / self.predicted_gain, 1.0
-        if self.loss is not None:
-            figures = self.predicted_loss, self.loss_error, self.present_loss
-        y, bar, start = figures
-        if self.goal == "max_loss":
-            x, now, unit = (
-                self.energy or 0,
-                self.present_energy or 1,
-                100 / (self.present_energy or 1),
-            )
-            label = "Energy (% of the present)"
+        if self.predicted_loss is None or self.present_loss is None:
+            start, y = 1.0, self.predicted_gain**-2
+            bar = 2 * y * self.gain_error / self.predicted_gain
         else:
-            x, now, unit = getattr(self, self.goal), 0, 100
-            label = f"{self.goal.replace('_', ' ').capitalize()} (%)"
+            start, y, bar = self.present_loss, self.predicted_loss, self.loss_error or 0
+        if self.goal == "max_loss":
+            x, now = self.energy or 0, self.present_energy or 1
+            unit, label = 100 / now, "Energy (% of the present)"
+        else:
+            budget = "extra_neurons" if self.goal == "target_gain" else self.goal
+            x, now = getattr(self, budget), 0
+            unit, label = 100, f"{budget.replace('_', ' ').capitalize()} (%)"
         costs, losses = [unit * c for c, _ in self.curve], [loss for _, loss in self.curve]
         ax.plot(costs, losses, label="Best designs, modelled")
         ax.plot([unit * now], [start], "o", color="grey", label="Now")
@@ -277,8 +300,7 @@ def _site_row(name: str, site: SitePlan) -> list[str]:
 
 def _tile_row(name: str, tiles: TilePlan) -> list[str]:
     new = tiles.after
-    choice: list[Any] = (
-        ["digital", "-", "-"] if new.digital else [new.copies, new.input_bits, new.output_bits]
-    )
+    counts = [str(count or "-") for count in (new.copies, new.input_bits, new.output_bits)]
+    choice = ["digital", "-", "-"] if new.digital else counts
     choice += [f"{new.light:.3g}"] * bool(new.light and not new.digital)
-    return [name or '""', f"{tiles.cells:,}", *(str(part or "-") for part in choice)]
+    return [name or '""', f"{tiles.cells:,}", *choice]

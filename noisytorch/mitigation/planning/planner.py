@@ -1,24 +1,26 @@
 """The planner's one entrance, and its goals."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
 from noisytorch._checks import check_level
 from noisytorch._interrupts import holding_interrupts
-from noisytorch.mitigation.planning import for_loss
+from noisytorch.convert.shapes import weight_shapes
+from noisytorch.devices.weights import ages_of, which_chips
+from noisytorch.mitigation.planning import search
+from noisytorch.mitigation.planning.design_space import DesignSpace, MeasuredDesign
 from noisytorch.mitigation.planning.held_out import split_inputs
-from noisytorch.mitigation.planning.loss_testbed import LossTestbed
-from noisytorch.mitigation.planning.options import Options, whole_budget
+from noisytorch.mitigation.planning.meters import loss_meter, variance_meter
 from noisytorch.mitigation.planning.plan import MitigationPlan
-from noisytorch.mitigation.planning.target import MOST_EXTRA, plan_for_target
-from noisytorch.mitigation.planning.testbed import Testbed
+from noisytorch.mitigation.planning.resources import ENERGY, NEURONS, RESOURCES
 from noisytorch.running.losses import Loss, LossChoice
 from noisytorch.snr.predict import check_rtol
 from noisytorch.task.costing.prices import Prices, check_prices
 
-_MOST = {"extra_neurons": MOST_EXTRA, "extra_cells": 100, "extra_light": 100}
+_TARGETS = ("target_gain", "max_loss")  # The other goals are budgets.
 
 
 @holding_interrupts()
@@ -75,44 +77,96 @@ def plan_mitigation(
         "extra_light": extra_light,
         "max_loss": max_loss,
     }
+    goal, value = _checked_goal(goals, loss)
+    rtol, prices, measured = check_rtol(rtol), check_prices(prices), Loss(loss, output)
+    which, resource = which_chips(model, chips), RESOURCES[goal]
+    split = split_inputs(model, inputs, output)
+    if is_gain := resource == NEURONS and loss is None:
+        space = DesignSpace(model, split, variance_meter(model, split, output, chips, rtol), None)
+    else:
+        space = DesignSpace(model, split, loss_meter(model, split, measured, chips), prices)
+    if resource == ENERGY:
+        space.measure_rounding()
+    menus = search.Menus(space, resource, resource.most if goal in _TARGETS else value)
+    if goal in _TARGETS:
+        best = _meet(menus, goal, value)
+    elif menus.layers or is_gain:
+        best = search.least_loss(menus, value)
+    else:
+        raise ValueError(f"{goal} needs {resource.needs}.")
+    return _as_plan(menus, best, goal, None if is_gain else measured.name, which)
+
+
+def _checked_goal(goals: dict[str, float | None], loss: LossChoice) -> tuple[str, float]:
+    """Return the name and the value of the one goal that was given."""
     if len(given := [name for name, value in goals.items() if value is not None]) != 1:
         raise ValueError(
             "Pass one of extra_neurons or extra_cells (a budget, such as 0.25), extra_light, "
             "target_gain (such as 2) and max_loss (such as 0.02)."
         )
-    goal, rtol, prices, measured = (
-        given[0],
-        check_rtol(rtol),
-        check_prices(prices),
-        Loss(loss, output),
-    )
-    value = check_level(goal, goals[goal])
-    if value > _MOST.get(goal, value):
+    goal, value = given[0], check_level(given[0], goals[given[0]])
+    if goal not in _TARGETS and value > (most := RESOURCES[goal].most):
         raise ValueError(
-            f"{goal} is a fraction of those that there are, at most {_MOST[goal]:,}, but is "
-            f"{value:g}. For 25% more, pass 0.25."
+            f"{goal} is a fraction of those that there are, at most {most:,}, but is {value:g}. "
+            "For 25% more, pass 0.25."
         )
     if goal == "target_gain" and value < 1:
         raise ValueError(f"target_gain is a ratio of at least 1, but is {value}.")
     if goal == "target_gain" and loss is not None:
         raise ValueError("target_gain is about the output's std. With loss=, pass max_loss.")
-    split = split_inputs(model, inputs, output)
+    return goal, value
+
+
+def _meet(menus: search.Menus, goal: str, value: float) -> MeasuredDesign:
+    """Return the cheapest design that meets a target, or raise and say what limits it."""
+    space = menus.space
     if goal == "target_gain":
-        return plan_for_target(Testbed(model, split, output, chips, rtol), value)
-    if goal == "extra_neurons" and loss is None:
-        return _for_budget(Testbed(model, split, output, chips, rtol), value)
-    plan = {
-        "extra_neurons": for_loss.for_neurons,
-        "extra_cells": for_loss.for_cells,
-        "extra_light": for_loss.for_light,
-        "max_loss": for_loss.for_max_loss,
-    }
-    return plan[goal](LossTestbed(model, split, measured, chips, prices), value)
+        variance, best = space.present.result.loss, space.present
+        if variance and value > 1:
+            best = search.least_cost(menus, search.Target(variance / value / value, False))
+        gain, _ = space.gain(best.result)
+        is_met, figure = gain >= value, f"best gain is {gain:.3g}"
+    else:
+        best = search.least_cost(menus, target := search.Target(value, is_strict=True))
+        is_met = target.figure(space, best.result) <= value
+        figure = f"least loss is {best.result.loss:.3g} +- {best.result.bar:.2g}"
+    if not is_met:
+        limit = search.what_limits(space, best)
+        raise ValueError(f"{goal}={value:g} is out of reach. The {figure}{limit}")
+    return best
 
 
-def _for_budget(testbed: Testbed, fraction: float) -> MitigationPlan:
-    if not (testbed.neurons and testbed.present.variance):
-        return testbed.plan()
-    options = Options(testbed.sites, whole_budget(fraction, testbed.neurons))
-    plan = testbed.plan(options.best().sites)
-    return testbed.with_curve(plan if plan.predicted_gain > 1 else testbed.plan(), options)
+def _as_plan(
+    menus: search.Menus, best: MeasuredDesign, goal: str, loss: str | None, chips: str | None
+) -> MitigationPlan:
+    space, (design, result) = menus.space, best
+    present, is_gain = space.present.result.loss, loss is None
+    spent = space.added(design, menus.resource) if goal in _TARGETS else menus.extra
+    curve = []
+    for added, left in menus.curve(spent):
+        cost = menus.used + added if menus.resource == ENERGY else added / menus.used
+        curve.append((cost, left / (present or 1) if is_gain else left))
+    plan = MitigationPlan(
+        {site.slot.name: site.planned(site.under(design)) for site in space.sites},
+        *space.gain(result),
+        chips,
+        ages_of(space.model),
+        weight_shapes(space.model),
+        held_out=space.split.held_out,
+        goal=goal,
+        curve=tuple(curve),
+    )
+    if is_gain:
+        return plan
+    work = space.work(design)
+    return replace(
+        plan,
+        tiles={tiles.slot.name: tiles.planned(tiles.under(design)) for tiles in space.tiles},
+        loss=loss,
+        present_loss=present,
+        predicted_loss=result.loss,
+        loss_error=result.bar,
+        present_energy=space.work({}).energy,
+        energy=work.energy,
+        analog_share=work.analog_share,
+    )

@@ -1,0 +1,179 @@
+"""All that a plan could change in one model, and the means to measure any design on it."""
+
+import math
+from collections import defaultdict
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from noisytorch.convert.scaling import active_sources
+from noisytorch.convert.sites import changed
+from noisytorch.convert.slots import Slot
+from noisytorch.convert.wrapper import wrapper_changes
+from noisytorch.devices.tiles.array import TileArray, TileState
+from noisytorch.devices.tiles.limits import check_size
+from noisytorch.mitigation.neurons import count_neurons
+from noisytorch.mitigation.planning.held_out import Split
+from noisytorch.mitigation.planning.meters import Charge, Measurement, Meter
+from noisytorch.mitigation.planning.options import Design, Layer
+from noisytorch.mitigation.planning.resources import Resource
+from noisytorch.mitigation.planning.site_options import SiteOptions
+from noisytorch.mitigation.planning.tile_options import (
+    TileOptions,
+    pool_rounding,
+    raise_small_losses,
+)
+from noisytorch.noise.settings import Redundancy
+from noisytorch.noise.site_state import SiteState
+from noisytorch.noise.timeline import Block, Setting
+from noisytorch.running.runner import evaluating
+from noisytorch.task.costing.prices import Prices
+from noisytorch.task.costing.work import Usage, Work
+
+_STANDS_OUT = 0.15  # The share of the loss from which rounding is known well enough.
+
+
+class MeasuredDesign(NamedTuple):
+    """A design, and the loss that the model has with it."""
+
+    design: Design
+    result: Measurement
+
+
+class DesignSpace:
+    """The options of each layer of a model, for one loss.
+
+    Args:
+        prices: None leaves out the tiles and all energies, which saves a pass.
+
+    Attributes:
+        sites: The options of each site that is noisy and runs.
+        tiles: Those of each layer on tiles that runs.
+        layers: Both.
+        present: The model as it is.
+    """
+
+    def __init__(self, model: nn.Module, split: Split, meter: Meter, prices: Prices | None) -> None:
+        active_sources(model)
+        self.model, self.split, self._meter = model, split, meter
+        with torch.inference_mode(False), evaluating(model, precise=True) as runner:
+            counts = count_neurons(runner, split.first)
+            usage = prices and Usage(runner, split.first)
+        if not (counts or usage):
+            raise ValueError("No site saw a signal. Give inputs that hold some samples.")
+        with Block(wrapper_changes(model), shared=False):
+            slots = [s for s in runner.slots if s.source in counts and s.source.noisy]
+            self._work = (
+                sum(usage.by_layer(prices).values(), Work()) if usage and prices else Work()
+            )
+        # Ghosts and pilots would hide the shared kinds of noise. And a noise budget, which goes by
+        # name, would charge a site for the law on its layer's tiles.
+        hiding = [s for s in slots if s.source.redundancy.ghosts or s.source.redundancy.pilots]
+        tiled = [] if usage else [s for s in runner.sources if isinstance(s, TileArray)]
+        with changed((s.source for s in hiding), _only_copies), changed(tiled, _without_law):
+            self._ranking = meter(split.choosing, True)
+        is_same = not (hiding or tiled or split.held_out)
+        self.present = MeasuredDesign({}, self._ranking if is_same else meter(split.judging, False))
+
+        charges = _by_slot(self._ranking.charges)
+        self.sites: list[SiteOptions] = []
+        self.tiles: list[TileOptions] = []
+        with Block(wrapper_changes(model), shared=False):
+            for slot in slots:
+                count = counts[slot.source]
+                energy = _energy(slot, usage, prices) / count.neurons if usage and prices else 0.0
+                self.sites.append(SiteOptions(slot, count, charges.pop(slot, []), energy))
+        if usage and prices:
+            for slot, use in usage.tiles.items():
+                self.tiles.append(TileOptions(slot, use, prices, charges.pop(slot, [])))
+        raise_small_losses(self.tiles)
+        self.layers: list[Layer] = [*self.tiles, *self.sites]
+        others = sum(charge.loss for own in charges.values() for charge in own)
+        self._unavoidable = max(others + sum(site.fixed for site in self.sites), 0.0)
+
+    def modelled_loss(self, design: Design) -> float:
+        """Return the loss that the layers' options expect. It ranks designs, and is no promise."""
+        return self._unavoidable + sum(layer.loss(layer.under(design)) for layer in self.layers)
+
+    def work(self, design: Design) -> Work:
+        """Return that of the first batch."""
+        changes = (layer.work(new) - layer.work(layer.present) for layer, new in design.items())
+        return sum(changes, self._work)
+
+    def added(self, design: Design, resource: Resource) -> float:
+        """Return how much more of a resource a design uses than the present one."""
+        return sum(
+            layer.amount(new, resource) - layer.amount(layer.present, resource)
+            for layer, new in design.items()
+        )
+
+    def measure(self, design: Design) -> MeasuredDesign:
+        """Build a design for a moment, and measure its loss on the inputs that judge."""
+        if not design:
+            return self.present
+        matrices = (
+            (grid[:3], tiles.under(design).design(tiles.crossbar))
+            for tiles in self.tiles
+            for grid in tiles.use.grids.values()
+        )
+        check_size(matrices, self.model)
+        with _built(design):
+            return MeasuredDesign(design, self._meter(self.split.judging, False))
+
+    def charges(self, design: Design) -> list[Charge]:
+        """Return where the loss of a design comes from, on the inputs that choose."""
+        with _built(design):
+            return self._meter(self.split.choosing, True).charges
+
+    def measure_rounding(self) -> None:
+        """Learn what fewer bits would cost by trying them, unless rounding stands out already."""
+        known = [loss for tiles in self.tiles for _, loss in tiles.rounding.values()]
+        if known and sum(known) <= _STANDS_OUT * self._ranking.loss:
+            charges = _by_slot(self.charges({tiles: tiles.coarser() for tiles in self.tiles}))
+            for tiles in self.tiles:
+                tiles.note_rounding(tiles.coarser(), charges[tiles.slot])
+        pool_rounding(self.tiles)
+
+    def gain(self, result: Measurement) -> tuple[float, float]:
+        """Return the square root of the present loss over a design's, and its error bar."""
+        before = self.present.result
+        if result is before:
+            return 1.0, 0.0
+        if result.loss <= 0:
+            return math.inf, 0.0
+        gain = math.sqrt(max(before.loss, 0) / result.loss)
+        # The same inputs are behind both losses, so much of their scatter cancels.
+        of_inputs = math.sqrt(1 + self.split.ratio_bar(before.by_sample, result.by_sample)) - 1
+        return gain, gain * max(math.hypot(before.scatter, result.scatter), of_inputs)
+
+
+def _built(design: Design) -> AbstractContextManager[None]:
+    changes = (
+        (layer.slot.source.state, Setting("redundancy", new) if layer.slot.is_site else new)
+        for layer, new in design.items()
+    )
+    return Block(changes, shared=False)
+
+
+def _only_copies(state: SiteState) -> SiteState:
+    return state._replace(redundancy=Redundancy(copies=state.redundancy.copies))
+
+
+def _without_law(state: TileState) -> TileState:
+    return state._replace(crossbar=replace(state.crossbar, noise=None))
+
+
+def _by_slot(charges: list[Charge]) -> dict[Slot | None, list[Charge]]:
+    found = defaultdict(list)
+    for charge in charges:
+        found[charge.slot].append(charge)
+    return found
+
+
+def _energy(slot: Slot, usage: Usage, prices: Prices) -> float:
+    """Return the joules of one copy of a site's neurons, with their light."""
+    use = usage.sites[slot]
+    return prices.neuron * use.values + prices.photon * slot.source.noise.light * use.light

@@ -1,0 +1,106 @@
+"""The two kinds of loss that a plan can lower: one as in `blame`, and the output's variance."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import nn
+
+from noisytorch.convert.sites import select_sites
+from noisytorch.convert.slots import Slot
+from noisytorch.mitigation.planning.held_out import Split
+from noisytorch.running.inputs import Arguments
+from noisytorch.running.losses import Loss
+from noisytorch.snr.methods import Goal, estimate
+from noisytorch.snr.sampler import open_sampler
+from noisytorch.task.blaming.measuring import Precision, measure
+
+_FOR_CHARGES, _FOR_LOSS = Precision(error=0.01, effort=1.5), Precision(error=0.02, effort=0.4)
+_RANKING = 2  # Times the error of a variance that is reported, for one that only ranks designs.
+
+
+class Charge(NamedTuple):
+    """The part of a loss from one cause in one layer. Copies average a random one."""
+
+    layer: str
+    slot: Slot | None
+    cause: str
+    is_random: bool
+    loss: float
+
+
+class Measurement(NamedTuple):
+    """A model's loss on some batches.
+
+    Attributes:
+        scatter: Its standard error from new chips and draws on these very inputs, as a share of it.
+        by_sample: Each sample's part of it, up to one factor.
+        charges: Where it comes from, if that was asked for.
+        bar: Half the width of a bar that holds it for other inputs too. A variance has none, since
+            only its ratio to another is reported.
+    """
+
+    loss: float
+    scatter: float
+    by_sample: np.ndarray
+    charges: list[Charge]
+    bar: float = 0.0
+
+
+Meter = Callable[[list[Arguments], bool], Measurement]  # It takes batches and `wants_charges`.
+
+
+def loss_meter(model: nn.Module, split: Split, loss: Loss, chips: str) -> Meter:
+    """Return that for a loss against the clean output. All designs get the same chips and draws."""
+
+    def meter(batches: list[Arguments], wants_charges: bool) -> Measurement:
+        precision = _FOR_CHARGES if wants_charges else _FOR_LOSS
+        tally = measure(model, batches, loss, chips, precision, wants_charges=wants_charges)
+        charges = [
+            Charge(cause.slot.layer, cause.slot, cause.name, cause.is_random, charge)
+            for cause, charge in tally.charges().items()
+        ]
+        sums, counts = tally.by_sample()
+        error = tally.chip_error() if len(tally.rounds) > 1 else 0.0
+        of_inputs = tally.loss * split.ratio_bar(sums, counts) if tally.loss > 0 else 0.0
+        bar = math.hypot(2 * error, of_inputs) if tally.has_repeats else max(2 * error, of_inputs)
+        return Measurement(tally.loss, error / abs(tally.loss or 1), sums, charges, bar)
+
+    return meter
+
+
+def variance_meter(
+    model: nn.Module, split: Split, output: Callable[[Any], Any] | None, chips: str, rtol: float
+) -> Meter:
+    """Return that for the variance, summed over outputs and inputs.
+
+    It works as `predict_snr` does, and charges by the noise budget. For one input that takes a few
+    passes with gradients, where sampling a loss as precisely would take a thousand.
+    """
+    sites = {slot.name: slot for slot in select_sites(model, None)}
+
+    def meter(batches: list[Arguments], wants_charges: bool) -> Measurement:
+        parts, errors, charges = [], [], []
+        looser = _RANKING if wants_charges and split.held_out else 1
+        goal = Goal(min(looser * rtol * math.sqrt(len(batches)), max(rtol, 0.2)), summed=True)
+        for batch in batches:
+            with open_sampler(model, batch, output, chips=chips) as sampler:
+                result = estimate(sampler, goal)
+                if not math.isfinite(variance := result.variance):
+                    raise ValueError(
+                        "Noise makes the output NaN or infinite, so it has no variance to reduce. "
+                        "Check the inputs, or pass an output= that stays finite."
+                    )
+                budget = result.budget().shares if wants_charges else {}
+            parts.append(split.by_sample(result.figures.std.square()))
+            errors.append(2 * result.error * variance)  # `result.error` is that of a std.
+            charges += [
+                Charge(layer, sites.get(layer), kind, True, share * variance)
+                for layer, kinds in budget.items()
+                for kind, share in kinds.items()
+            ]
+        total = float((by_sample := np.concatenate(parts)).sum())
+        return Measurement(total, math.hypot(*errors) / (total or 1), by_sample, charges)
+
+    return meter

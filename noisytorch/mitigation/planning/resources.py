@@ -1,0 +1,42 @@
+"""What a plan can spend."""
+
+from typing import NamedTuple
+
+
+class Resource(NamedTuple):
+    """Something that a design uses, and a plan may use more of.
+
+    Attributes:
+        unit: "neurons" at sites, or a field of `Work` for tiles.
+        bought: The field of a layer's choice that more of it raises. None stands for all fields.
+        most: The largest budget, as a multiple of the present amount.
+        needs: What to tell a user whose model has none.
+    """
+
+    unit: str
+    bought: str | None
+    most: int
+    needs: str = ""
+
+
+NEURONS = Resource("neurons", "copies", 10_000, "sites with noise. For tiles, pass extra_cells")
+ENERGY = Resource("energy", None, NEURONS.most)
+
+# By the argument of `plan_mitigation`. All but the last two are budgets.
+RESOURCES = {
+    "extra_neurons": NEURONS,
+    "extra_cells": Resource(
+        "cells", "copies", 100, "tiles. Call deploy first, or pass extra_neurons"
+    ),
+    "extra_light": Resource(
+        "photons", "light", 100, "tiles with noise=ShotNoise(...). Deploy those first"
+    ),
+    "target_gain": NEURONS,
+    "max_loss": ENERGY,
+}
+
+
+def whole_part(fraction: float, count: int) -> int:
+    """Return the most that is within a fraction of a count."""
+    part = round(fraction * count)  # 0.29 * 100 is just under 29.
+    return part - (part > 0 and part / count > fraction)

@@ -1,0 +1,201 @@
+"""Find the least loss for a budget, or the least cost for a loss."""
+
+import itertools
+import math
+from collections import Counter
+from typing import NamedTuple
+
+from noisytorch._display import listing
+from noisytorch.mitigation.planning import knapsack
+from noisytorch.mitigation.planning.design_space import DesignSpace, MeasuredDesign
+from noisytorch.mitigation.planning.meters import Measurement
+from noisytorch.mitigation.planning.options import Design, as_design
+from noisytorch.mitigation.planning.resources import ENERGY, NEURONS, Resource, whole_part
+from noisytorch.mitigation.planning.tile_options import best_uniform
+
+_ROUNDS = 6
+_SLACK = 0.1  # A design whose bar ends this close below the loss that is allowed is cheap enough.
+_LEEWAY = 2e-6  # The same for a gain, which may be exact. It is against rounding.
+_UNSEEN = 0.15  # The margin for other inputs, where none could be held out.
+_NEAR = 4  # Within this many standard errors of a measured loss, a new measurement adds nothing.
+_NEVER_NEAR = 0.2
+_CAUSES = {
+    "programming": "programming error",
+    "read": "the weights' read noise",
+    "stuck": "stuck cells",
+    "drift": "the weights' drift",
+    "rounding": "the converters' rounding",
+    "other": "the model's own randomness",
+    "correlated_multiplicative": "dips in gain too deep for pilots",
+}
+
+
+class Menus:
+    """What one resource can buy in all layers that use it, for at most a fraction more of it.
+
+    Attributes:
+        used: The amount that they use now.
+        extra: The amount that they may add.
+    """
+
+    def __init__(self, space: DesignSpace, resource: Resource, fraction: float) -> None:
+        self.space, self.resource = space, resource
+        amounts = {layer: layer.amount(layer.present, resource) for layer in space.layers}
+        self.layers = [layer for layer in amounts if amounts[layer] or resource == ENERGY]
+        self.used = used = sum(amounts.values())
+        self.extra = whole_part(fraction, used) if isinstance(used, int) else fraction * used
+        if resource == ENERGY:
+            self.used, self.extra = space.work({}).energy, math.inf
+        kinds = Counter(map(type, self.layers))
+        self._own = [one.menus(resource, self.extra, kinds[type(one)]) for one in self.layers]
+        self._menus = [menu for menus, _ in self._own for menu in menus]
+        # The loss from what this resource cannot change.
+        self._rest = space.modelled_loss({}) - sum(one.loss(one.present) for one in self.layers)
+
+    def _design(self, picks: list[int]) -> Design:
+        remaining = iter(picks)
+        choices = (choice(*itertools.islice(remaining, len(menus))) for menus, choice in self._own)
+        return as_design(dict(zip(self.layers, choices, strict=True)))
+
+    def best(self) -> Design:
+        """Return the design with the least modelled loss."""
+        return self._design(knapsack.least_loss(self._menus, self.extra))
+
+    def cheapest(self, loss: float) -> Design:
+        """Return the cheapest design with at most this modelled loss, or else the best."""
+        design = self._design(knapsack.least_cost(self._menus, loss - self._rest))
+        return design if self.space.added(design, self.resource) <= self.extra else self.best()
+
+    def curve(self, extra: float) -> list[tuple[float, float]]:
+        """Return the amounts that the best designs add, to a little past `extra`, and their losses.
+
+        The modelled losses are scaled, so that the present design has its measured one.
+        """
+        scale = self.space.present.result.loss / (self.space.modelled_loss({}) or 1)
+        if not self._menus:
+            return []
+        saving = -sum(menu.cost[0] for menu in self._menus)
+        points = knapsack.trade_off(self._menus, 1.5 * (max(extra, 0) + saving) - saving)
+        return [(added, scale * (loss + self._rest)) for added, loss in points]
+
+
+def least_loss(menus: Menus, fraction: float) -> MeasuredDesign:
+    """Measure the best design within the budget. The present one stays if it is no worse."""
+    space, present = menus.space, menus.space.present
+    if not (menus.layers and present.result.loss):
+        return present
+    tried = [present, best := space.measure(menus.best())]
+    # Sharing the budget evenly relies on no estimate, so it may win where the ranking was wrong.
+    even = as_design({layer: layer.with_more(menus.resource, fraction) for layer in menus.layers})
+    hoped = space.modelled_loss(even) * present.result.loss
+    if even != best.design and hoped <= best.result.loss * space.modelled_loss({}):
+        tried.append(space.measure(even))
+    return min(tried, key=lambda measured: measured.result.loss)
+
+
+class Target(NamedTuple):
+    """The most loss that is allowed.
+
+    Attributes:
+        is_strict: Whether a design must be measured, with its whole error bar below that.
+    """
+
+    loss: float
+    is_strict: bool
+
+    def figure(self, space: DesignSpace, result: Measurement) -> float:
+        """Return what has to be at most `loss`."""
+        margin = max(result.bar, 0 if space.split.held_out else _UNSEEN * result.loss)
+        return result.loss + margin * self.is_strict
+
+
+class _Point(NamedTuple):
+    """A design's modelled loss, and the figure that was found for it."""
+
+    modelled: float
+    figure: float
+
+
+def least_cost(menus: Menus, target: Target) -> MeasuredDesign:
+    """Search along the cheapest designs for one that just meets a target.
+
+    If none meets it, return the one that comes closest.
+    """
+    space = menus.space
+    slack = _SLACK if target.is_strict else _LEEWAY
+    aim = (1 - slack / 2) * target.loss
+
+    def point_of(measured: MeasuredDesign) -> _Point:
+        return _Point(space.modelled_loss(measured.design), target.figure(space, measured.result))
+
+    tried, points = [space.present], [_Point(0.0, 0.0), point_of(space.present)]
+    for round_ in range(_ROUNDS + 1 if menus.layers else 0):
+        is_met = any(point.figure <= target.loss for point in points[1:])
+        if round_ == _ROUNDS and is_met:
+            break
+        design = menus.cheapest(0.0 if round_ == _ROUNDS else _next_try(points, aim, target.loss))
+        if any(design == measured.design for measured in tried):
+            break
+        near = None if target.is_strict else _interpolated(space, tried[-1], design)
+        tried.append(near or space.measure(design))
+        points.append(point := point_of(tried[-1]))
+        if (0 if near else 1 - slack) * target.loss <= point.figure <= target.loss:
+            break
+    met = [one for one, at in zip(tried, points[1:], strict=True) if at.figure <= target.loss]
+    if not met:
+        return min(tried, key=lambda measured: target.figure(space, measured.result))
+    best = min(met, key=lambda measured: space.added(measured.design, menus.resource))
+    if best.design and (uniform := best_uniform(space.tiles, best.design)) is not None:
+        rival = space.measure(uniform)
+        best = rival if target.figure(space, rival.result) <= target.loss else best
+    return best
+
+
+def _next_try(points: list[_Point], aim: float, most: float) -> float:
+    """Return the modelled loss at which the figure should be `aim`, by the secant method."""
+    (x0, y0), (x1, y1) = points[-2:]
+    enough = max((x for x, y in points[2:] if y <= most), default=-math.inf)
+    too_much = min((x for x, y in points[1:] if y > most), default=math.inf)
+    secant = x1 + (aim - y1) * (x1 - x0) / (y1 - y0) if (x1 - x0) * (y1 - y0) > 0 else math.nan
+    proportional = x1 * aim / y1 if y1 > 0 else math.nan
+    guesses = (guess for guess in (secant, proportional) if enough < guess < too_much)
+    return next(guesses, (max(enough, 0) + too_much) / 2)
+
+
+def _interpolated(
+    space: DesignSpace, last: MeasuredDesign, design: Design
+) -> MeasuredDesign | None:
+    """Return a design on the line from the present one through the last, if it is near that."""
+    start, end = space.present.result, last.result
+    x0, x1, x = map(space.modelled_loss, ({}, last.design, design))
+    # Through a converter the line bends, but the true loss changes no faster than the modelled one.
+    reach = min(_NEAR * math.hypot(start.scatter, end.scatter), _NEVER_NEAR)
+    if not (abs(x - x1) < reach * x and x1 < x0 and end.loss < start.loss):
+        return None
+    loss = end.loss + (x - x1) * (start.loss - end.loss) / (x0 - x1)
+    return MeasuredDesign(design, end._replace(loss=loss)) if loss > 0 else None
+
+
+def what_limits(space: DesignSpace, best: MeasuredDesign) -> str:
+    """Return the end of a sentence that gives the best figure, and why there is no better one."""
+    if not best.result.loss:
+        return ", since no noise reaches the output."
+    averaged = {(site.slot, kind) for site in space.sites for kind in site.averaged}
+    charges = space.charges(best.design)
+    if not (total := sum(charge.loss for charge in charges)):
+        return ", and no gradient shows its cause."
+    by_cause: Counter[str] = Counter()
+    by_layer: Counter[str] = Counter()
+    for charge in charges:
+        if (charge.slot, charge.cause) not in averaged:
+            by_cause.update({charge.cause: charge.loss / total})
+            by_layer.update({charge.layer: charge.loss / total})
+    if by_cause.total() < 0.5:
+        most = min(NEURONS.most, *(site.most for site in space.sites))
+        return f", at the limit of {most:,} extra neurons for each noisy one."
+    shares = [pair for pair in by_cause.most_common() if pair[1] > 0.01]
+    causes = listing(f"{share:.0%} is {_CAUSES.get(cause, cause)}" for cause, share in shares)
+    return (
+        f". Of what is then left, {causes}, which no plan can remove. The largest part is at "
+        f'"{by_layer.most_common(1)[0][0]}". Improve the device there, or ask for less.'
+    )
