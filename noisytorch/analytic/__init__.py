@@ -10,7 +10,7 @@ is differentiable in them and in every weight, gain and bias.
 
 from noisytorch.analytic.closed_forms import feedforward, neuron, recurrent, shifting_constant
 from noisytorch.analytic.exact import Layer, exact_feedforward, exact_recurrent
-from noisytorch.analytic.moments import Moments
+from noisytorch.analytic.output_moments import Moments
 
 __all__ = [
     "Layer",

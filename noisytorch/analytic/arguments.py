@@ -1,16 +1,16 @@
 """Checks on what users pass to the analytic functions."""
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from noisytorch.noise.laws.gaussian import Noise
 
 
-def as_double(name: str, value: Any) -> Tensor:
+def as_double(name: str, value: ArrayLike) -> Tensor:
     """Return real, finite numbers as a float64 tensor, keeping a tensor's device and graph."""
     try:
         tensor = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))

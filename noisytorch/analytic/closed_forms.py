@@ -6,19 +6,19 @@ Equation numbers are those of "Fundamental aspects of noise in analog-hardware n
 from collections.abc import Sequence
 from dataclasses import replace
 from numbers import Integral
-from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from noisytorch.analytic.arguments import absolute_noise, as_double
-from noisytorch.analytic.moments import Moments
+from noisytorch.analytic.output_moments import Moments
 from noisytorch.noise.laws.gaussian import Noise
 
 LayerNoise = Noise | Sequence[Noise | None] | None
 
 
-def neuron(signal: Any, noise: Noise | None) -> Moments:
+def neuron(signal: ArrayLike, noise: Noise | None) -> Moments:
     """Return the moments of one noisy neuron (Eq. 10 and 11).
 
     Args:
@@ -30,7 +30,7 @@ def neuron(signal: Any, noise: Noise | None) -> Moments:
 
 
 def feedforward(
-    inputs: Any,
+    inputs: ArrayLike,
     noise: LayerNoise,
     *,
     layers: int = 4,
@@ -75,7 +75,7 @@ def shifting_constant(
 
 
 def recurrent(
-    inputs: Any,
+    inputs: ArrayLike,
     noise: LayerNoise,
     *,
     feedback: Tensor | float,

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from noisytorch.analytic.arguments import absolute_noise, as_double
-from noisytorch.analytic.moments import Moments
+from noisytorch.analytic.output_moments import Moments
 from noisytorch.noise.laws.gaussian import Noise
 
 # Each input needs its own covariance matrix, so inputs go through in chunks of about this many
@@ -29,10 +30,10 @@ class Layer:
         feedback: Shaped (outputs, outputs) in a recurrent layer, and otherwise None.
     """
 
-    weight: Any = None
-    bias: Any = None
+    weight: ArrayLike | None = None
+    bias: ArrayLike | None = None
     noise: Noise | None = None
-    feedback: Any = None
+    feedback: ArrayLike | None = None
 
 
 class _Checked(NamedTuple):
@@ -42,7 +43,7 @@ class _Checked(NamedTuple):
     feedback: Tensor | None
 
 
-def exact_feedforward(inputs: Any, layers: Iterable[Layer]) -> Moments:
+def exact_feedforward(inputs: ArrayLike, layers: Iterable[Layer]) -> Moments:
     """Return the exact output moments of a chain of noisy linear layers.
 
     Args:
@@ -58,7 +59,7 @@ def exact_feedforward(inputs: Any, layers: Iterable[Layer]) -> Moments:
     return _in_chunks(_propagate, inputs, checked, batch_start=0)
 
 
-def exact_recurrent(inputs: Any, layers: Iterable[Layer]) -> Moments:
+def exact_recurrent(inputs: ArrayLike, layers: Iterable[Layer]) -> Moments:
     """Return the exact output moments, at each step, of a chain with recurrent layers in it.
 
     Every state starts at zero, and the noisy state is the one fed back.
@@ -153,7 +154,7 @@ def _in_chunks(
 
 
 def _check(
-    inputs: Any, layers: Iterable[Layer], dimensions: tuple[str, ...]
+    inputs: ArrayLike, layers: Iterable[Layer], dimensions: tuple[str, ...]
 ) -> tuple[Tensor, list[_Checked]]:
     inputs = as_double("inputs", inputs)
     if inputs.ndim < len(dimensions) - 1 or inputs.shape[-1] == 0:

@@ -1,12 +1,13 @@
 """Turn what users bring into tensors and numbers, or say what is wrong with it."""
 
 import math
-import os
-from typing import Any
 
 import numpy as np
+import psutil
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
+from torch.types import Device
 
 from noisytorch._checks import check_count
 
@@ -19,7 +20,7 @@ def to_numpy(tensor: Tensor) -> np.ndarray:
     return tensor.detach().cpu().contiguous().numpy()
 
 
-def as_array(name: str, value: Any) -> np.ndarray:
+def as_array(name: str, value: ArrayLike) -> np.ndarray:
     """Return `value` as a new, finite float64 array. No float64 tensor is made on the way."""
     try:
         array = np.array(to_numpy(value) if isinstance(value, Tensor) else value, order="C")
@@ -34,7 +35,7 @@ def as_array(name: str, value: Any) -> np.ndarray:
     return array.astype(np.float64, copy=False)
 
 
-def as_tensor(name: str, value: Any, dtype: torch.dtype, device: Any = None) -> Tensor:
+def as_tensor(name: str, value: ArrayLike, dtype: torch.dtype, device: Device = None) -> Tensor:
     """Return `value` as a finite real tensor. A tensor keeps its gradient."""
     if not isinstance(value, Tensor) or value.is_complex():
         with np.errstate(over="ignore"):
@@ -48,7 +49,7 @@ def as_tensor(name: str, value: Any, dtype: torch.dtype, device: Any = None) -> 
     return value
 
 
-def as_double(name: str, value: Any) -> Tensor:
+def as_double(name: str, value: ArrayLike) -> Tensor:
     """Return `value` as the theory takes it: in float64, on the CPU."""
     return as_tensor(name, value, torch.float64, "cpu")
 
@@ -70,7 +71,9 @@ def check_sign(name: str, value: Tensor | np.ndarray, *, zero: bool) -> None:
         raise ValueError(f"{name} must be {bound}, but holds {lowest:g}.")
 
 
-def per_element(name: str, value: Any, size: int, dtype: torch.dtype, device: Any = None) -> Tensor:
+def per_element(
+    name: str, value: ArrayLike, size: int, dtype: torch.dtype, device: Device = None
+) -> Tensor:
     """Return a new (size,) tensor from one number or from `size` of them."""
     tensor = as_tensor(name, value, dtype, device).detach()
     if tensor.shape not in ((), (size,)):
@@ -81,7 +84,7 @@ def per_element(name: str, value: Any, size: int, dtype: torch.dtype, device: An
     return tensor.expand(size).clone()
 
 
-def as_square(name: str, value: Any, dtype: torch.dtype, device: Any = None) -> Tensor:
+def as_square(name: str, value: ArrayLike, dtype: torch.dtype, device: Device = None) -> Tensor:
     """Return a new (elements, elements) tensor, dense or sparse COO."""
     if isinstance(value, Tensor) and value.layout != torch.strided:
         value = value.to_sparse().coalesce()
@@ -93,7 +96,9 @@ def as_square(name: str, value: Any, dtype: torch.dtype, device: Any = None) -> 
     return matrix
 
 
-def as_rows(name: str, value: Any, size: int, dtype: torch.dtype, device: Any = None) -> Tensor:
+def as_rows(
+    name: str, value: ArrayLike | None, size: int, dtype: torch.dtype, device: Device = None
+) -> Tensor:
     """Return ([rows,] size) values as (rows, size). None is one row of zeros."""
     if value is None:
         return torch.zeros(1, size, dtype=dtype, device=device)
@@ -106,7 +111,7 @@ def as_rows(name: str, value: Any, size: int, dtype: torch.dtype, device: Any = 
     return rows.reshape(-1, size)
 
 
-def as_times(name: str, value: Any) -> np.ndarray:
+def as_times(name: str, value: ArrayLike) -> np.ndarray:
     """Return strictly increasing times as a float64 vector."""
     times = as_array(name, value)
     if times.ndim != 1 or not len(times):
@@ -119,7 +124,7 @@ def as_times(name: str, value: Any) -> np.ndarray:
     return times
 
 
-def as_number(name: str, value: Any) -> float:
+def as_number(name: str, value: ArrayLike) -> float:
     """Return one positive number."""
     array = as_array(name, value)
     if array.size != 1:
@@ -128,7 +133,7 @@ def as_number(name: str, value: Any) -> float:
     return array.item()
 
 
-def as_probability(name: str, value: Any) -> float:
+def as_probability(name: str, value: ArrayLike) -> float:
     if (number := as_number(name, value)) >= 1:
         raise ValueError(f"{name} must be below 1, but is {number:g}.")
     return number
@@ -147,23 +152,20 @@ def count_paths(paths: int, **counts: int) -> int:
     return max(counts.values(), default=1)
 
 
-def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
+def check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
     if value not in choices:
         *first, last = (f'"{choice}"' for choice in choices)
         raise ValueError(f"{name} must be {', '.join(first)} or {last}, but is {value!r}.")
 
 
-def overrides(instance: Any, base: type, name: str) -> bool:
+def overrides(instance: object, base: type, name: str) -> bool:
     """Whether a subclass, or the instance itself, has put its own `name` over that of `base`."""
     return name in vars(instance) or getattr(type(instance), name, 0) != getattr(base, name, 0)
 
 
 def check_memory(what: str, size: float, mend: str) -> None:
     """Raise if `size` bytes is over half of the machine's memory."""
-    if size < 1e9:
-        return
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name != "nt" else 64e9
-    if size > memory / 2:
+    if size > 1e9 and size > (memory := psutil.virtual_memory().total) / 2:
         raise ValueError(
             f"{what} would need {size / 1e9:,.1f} GB of memory, and the limit here is "
             f"{memory / 2e9:.1f} GB. {mend}"

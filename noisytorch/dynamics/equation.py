@@ -2,16 +2,17 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from noisytorch._checks import check_level
 from noisytorch._display import listing
 from noisytorch.dynamics import checks
-from noisytorch.dynamics.functions import Function, Functions, with_slope
 from noisytorch.dynamics.ports import Ports, require_ports
+from noisytorch.dynamics.user_functions import Function, Functions, with_slope
 
 # Through any of these, a subclass changes the equation that torchsde solves.
 _TERMS = ("f", "g", "f_and_g", "g_prod", "f_and_g_prod", "noise_type", "initial_state")
@@ -78,12 +79,12 @@ class NetworkEquation(nn.Module):
 
     def __init__(
         self,
-        coupling: Any,
-        decay: Any,
-        bias: Any,
-        diffusion: Any,
+        coupling: ArrayLike,
+        decay: ArrayLike,
+        bias: ArrayLike,
+        diffusion: ArrayLike,
         *,
-        correlation_time: Any = None,
+        correlation_time: ArrayLike | None = None,
         ports: Ports | None = None,
         force: Function | None = None,
         transfer: Function | None = None,
@@ -176,7 +177,7 @@ class NetworkEquation(nn.Module):
         *others, diffusion = (getattr(self, name).to_dense().cpu() for name in PARAMETERS)
         return tuple(tensor.to(torch.float64, copy=True) for tensor in (*others, diffusion.abs()))
 
-    def with_values(self, **values: Any) -> Self:
+    def with_values(self, **values: ArrayLike) -> Self:
         """A copy with new values for any of `coupling`, `decay`, `bias` and `diffusion`."""
         twin, like = copy.deepcopy(self), (self.decay.dtype, self.decay.device)
         for name, value in values.items():
@@ -191,7 +192,7 @@ class NetworkEquation(nn.Module):
         twin.check()
         return twin
 
-    def encode(self, bits: Any) -> Tensor:
+    def encode(self, bits: ArrayLike) -> Tensor:
         """Turn a gate's bits, (..., inputs), into `inputs` or a `waveform`, (..., elements)."""
         return require_ports(self.ports).encode(bits, self.elements).to(self.bias)
 
@@ -219,7 +220,7 @@ class NetworkEquation(nn.Module):
         assert self.correlation_time is not None
         return torch.where(self.correlation_time > 0, 1 / self.correlation_time, 0)
 
-    def initial_state(self, y0: Any) -> Tensor:
+    def initial_state(self, y0: ArrayLike) -> Tensor:
         """The state for `torchsde.sdeint`: `y0`, then any coloured noise, drawn as stationary."""
         y0 = checks.as_rows("y0", y0, self.elements, self.decay.dtype, self.decay.device)
         if self.correlation_time is None:

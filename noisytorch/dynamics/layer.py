@@ -1,9 +1,10 @@
 """A bistable network as a layer of a torch model."""
 
 import copy
-from typing import Any, Self
+from typing import Self
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from noisytorch._checks import check_count
@@ -54,8 +55,8 @@ class BistableLayer(nn.Module):
         *,
         time: float,
         paths: int = 64,
-        max_coupling: Any = None,
-        max_bias: Any = None,
+        max_coupling: ArrayLike | None = None,
+        max_bias: ArrayLike | None = None,
         method: str = "auto",
     ) -> None:
         from noisytorch.dynamics.simulation.scales import Scales
@@ -99,7 +100,7 @@ class BistableLayer(nn.Module):
         return super().train(mode)
 
     @eager_when_compiling
-    def forward(self, x: Any) -> Tensor:
+    def forward(self, x: ArrayLike) -> Tensor:
         """Return P(true). If simulated, it is a share of paths that `torch.manual_seed` fixes."""
         net, ports = self.net, self._ports
         x = checks.as_tensor("The layer's input", x, net.bias.dtype, net.bias.device)
@@ -118,7 +119,7 @@ class BistableLayer(nn.Module):
         return shares.to(x.dtype).to(x.device).view(shape)
 
     def _probability(self, net: BistableNetwork, inputs: Tensor) -> Tensor:
-        from noisytorch.dynamics.simulation.likelihood import sampled_probability
+        from noisytorch.dynamics.simulation.likelihood_ratio import sampled_probability
 
         model = None
         if self.method == "auto" and net.elements > _MOST_THEORY_ELEMENTS:
@@ -136,11 +137,13 @@ class BistableLayer(nn.Module):
         return f"time={self.time:g}, paths={self.paths}, method={self.method!r}"
 
 
-def _before_saving(layer: BistableLayer, *_: Any) -> None:
+def _before_saving(layer: BistableLayer, *_: object) -> None:
     layer.keep_in_bounds()
 
 
-def _bounds(net: BistableNetwork, max_coupling: Any, max_bias: Any) -> dict[str, Tensor]:
+def _bounds(
+    net: BistableNetwork, max_coupling: ArrayLike | None, max_bias: ArrayLike | None
+) -> dict[str, Tensor]:
     """Return each parameter's lowest and highest values, stacked."""
     like, sizes, own = (net.decay.dtype, net.decay.device), net.coupling.abs(), net.self_coupling
     if max_coupling is None:

@@ -4,17 +4,18 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from noisytorch.dynamics import checks
 from noisytorch.dynamics.equation import NetworkEquation
-from noisytorch.dynamics.functions import Functions
 from noisytorch.dynamics.gates.answers import truth_table
 from noisytorch.dynamics.gates.results import TruthTable
 from noisytorch.dynamics.ports import Ports
-from noisytorch.dynamics.simulation.response import Response
+from noisytorch.dynamics.simulation.periodic_drive import Drive, Response
 from noisytorch.dynamics.simulation.statistics import Statistics, gather
 from noisytorch.dynamics.theory.element import Element
+from noisytorch.dynamics.user_functions import Functions
 
 if TYPE_CHECKING:
     from noisytorch.dynamics.simulation.scales import Scales
@@ -75,7 +76,7 @@ class BistableNetwork(NetworkEquation):
             ports=Ports(inputs=(3, 4), outputs=(0,), level=7),
         )
 
-    def element(self, index: int | slice, inputs: Any = 0.0) -> Element:
+    def element(self, index: int | slice, inputs: ArrayLike = 0.0) -> Element:
         """The theory of an element (or a slice of them) alone, with `inputs` added to its bias."""
         self.require_parameters()
         if self.correlation_time is not None and self.correlation_time[index].any():
@@ -126,11 +127,11 @@ class BistableNetwork(NetworkEquation):
 
     def simulate(
         self,
-        ts: Any,
+        ts: ArrayLike,
         *,
-        y0: Any = None,
-        inputs: Any = None,
-        waveform: Any = None,
+        y0: ArrayLike | None = None,
+        inputs: ArrayLike | None = None,
+        waveform: ArrayLike | None = None,
         paths: int = 1,
         dt: float | None = None,
         method: str = "heun",
@@ -171,18 +172,18 @@ class BistableNetwork(NetworkEquation):
     @torch.no_grad()
     def statistics(
         self,
-        ts: Any,
+        ts: ArrayLike,
         *,
-        y0: Any = None,
-        inputs: Any = None,
-        waveform: Any = None,
+        y0: ArrayLike | None = None,
+        inputs: ArrayLike | None = None,
+        waveform: ArrayLike | None = None,
         paths: int = 1,
         dt: float | None = None,
         method: str = "heun",
         burn_in: float = 0.0,
         bins: int = 200,
-        limits: Any = None,
-        threshold: Any = None,
+        limits: ArrayLike | None = None,
+        threshold: ArrayLike | None = None,
         progress: bool = True,
     ) -> Statistics:
         """Run as `simulate` does, on the CPU, and keep statistics of every step but no path.
@@ -206,10 +207,10 @@ class BistableNetwork(NetworkEquation):
     @torch.no_grad()
     def response(
         self,
-        amplitude: Any,
+        amplitude: ArrayLike,
         frequency: float,
         *,
-        diffusion: Any = None,
+        diffusion: ArrayLike | None = None,
         output: int | None = None,
         paths: int = 256,
         periods: int = 64,
@@ -233,8 +234,6 @@ class BistableNetwork(NetworkEquation):
             threshold: As in `statistics`.
             progress: Show a bar once a run has lasted two seconds.
         """
-        from noisytorch.dynamics.simulation.driven import Drive
-
         drive = Drive(self, amplitude, frequency, output, paths, periods, two_state, threshold)
         return drive.measure(diffusion, self._own_step(None), progress)
 

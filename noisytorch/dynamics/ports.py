@@ -1,10 +1,10 @@
 """Where a gate's bits go into a network, and where they come out."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from noisytorch._checks import check_count
@@ -46,7 +46,7 @@ class Ports:
         if (highest := max(self.inputs + self.outputs)) >= size:
             raise ValueError(f"ports name element {highest}, but the elements are 0 to {size - 1}.")
 
-    def encode(self, bits: Any, size: int) -> Tensor:
+    def encode(self, bits: ArrayLike, size: int) -> Tensor:
         """Turn bits, (..., inputs), into float64 additions to the bias, (..., size)."""
         bits = as_bits("bits", bits)
         if bits.shape[-1:] != (len(self.inputs),):
@@ -75,7 +75,7 @@ def require_ports(ports: Ports | None) -> Ports:
     return ports
 
 
-def as_bits(name: str, value: Any) -> Tensor:
+def as_bits(name: str, value: ArrayLike) -> Tensor:
     """Return booleans, 0 and 1, or -1 and 1 as a bool tensor."""
     values = as_double(name, value)
     found = set(values.unique().tolist())

@@ -3,9 +3,10 @@
 import math
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Self
+from typing import Self
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 TERMS = ("decay", "coupling", "bias", "diffusion")
@@ -90,7 +91,7 @@ class Wells:
         """Whether some element has a well that its three branches miss."""
         return False
 
-    def root(self, branch: Any) -> Tensor:
+    def root(self, branch: ArrayLike) -> Tensor:
         """The zero of the drift on its left (-1), middle (0) or right (1) branch.
 
         Where that branch has none, this is the end of it that comes closest.

@@ -67,7 +67,7 @@ def clip_columns(model: Model, limit: float | None = CLIP) -> Model:
     return model
 
 
-def checked_limit(name: str, limit: Any) -> float | None:
+def checked_limit(name: str, limit: float | None) -> float | None:
     """Return the limit of a column, or None."""
     return None if limit is None else check_positive(name, limit)
 

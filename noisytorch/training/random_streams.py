@@ -1,6 +1,7 @@
 """The random streams of training, as data that loads with `weights_only=True`."""
 
 import random
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,12 @@ State = dict[str, Any]
 
 def stream_state(trainer: Trainer) -> State:
     """Return the state of the generators of torch, NumPy, Python and the training loaders."""
-    numpy_state: Any = np.random.get_state()
+    kind, keys, *rest = np.random.get_state()
     device = trainer.strategy.root_device
     state = {
         "torch": torch.get_rng_state(),
         "python": random.getstate(),
-        "numpy": (numpy_state[0], numpy_state[1].tolist(), *numpy_state[2:]),
+        "numpy": (kind, np.asarray(keys).tolist(), *rest),
         "loaders": [generator.get_state() for generator in _loader_generators(trainer)],
     }
     if device.type != "cpu":
@@ -37,7 +38,7 @@ def set_stream_state(trainer: Trainer, state: State) -> None:
         torch.get_device_module(device).set_rng_state(state[device.type].cpu(), device)
 
 
-def loaders(trainer: Trainer) -> list[Any]:
+def loaders(trainer: Trainer) -> list[Iterable[object]]:
     """Return the training loaders, however they are nested."""
     return CombinedLoader(trainer.train_dataloader).flattened
 

@@ -4,13 +4,15 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from noisytorch.devices.ranges.learning import start_learning
 from noisytorch.running.ranks import average_gradients
 
 RANGE_RATE = 0.05  # A step changes a range by about this share.
+
+Moments = dict[str, dict[str, Tensor]]  # Adam's state, by the label of a range.
 
 
 def adam(groups: list[dict[str, Any]]) -> Optimizer:
@@ -34,7 +36,7 @@ class RangeOptimizer:
         moments: An earlier result of `moments`.
     """
 
-    def __init__(self, rate: float, moments: dict[str, Any] | None = None) -> None:
+    def __init__(self, rate: float, moments: Moments | None = None) -> None:
         self._rate, self._loaded = rate, moments or {}
         self._parameters: dict[str, nn.Parameter] = {}
         self._adam: Optimizer | None = None
@@ -61,7 +63,7 @@ class RangeOptimizer:
         self._adam.step()
         self._adam.zero_grad()
 
-    def moments(self) -> dict[str, Any]:
+    def moments(self) -> Moments:
         """Return Adam's state for each range."""
         if self._adam is None:
             return self._loaded

@@ -57,7 +57,7 @@ def test_a_latched_gate_does_not_pass_for_a_working_one():
 
 
 def test_a_search_for_the_long_run_gives_up_and_says_so(monkeypatch):
-    monkeypatch.setattr("noisytorch.dynamics.simulation.sampling._BUDGET", 1e7)
+    monkeypatch.setattr("noisytorch.dynamics.simulation.gate_sampling._BUDGET", 1e7)
     net = changed(BistableNetwork.xor(), diffusion=0)
     table = net.truth_table(paths=128)
     assert table.settling_time.isinf().all()
@@ -139,7 +139,7 @@ def test_bad_requests_are_named(call, message):
 
 
 def test_a_gate_too_slow_to_simulate_is_not_said_never_to_answer(monkeypatch):
-    monkeypatch.setattr("noisytorch.dynamics.simulation.sampling._BUDGET", 1e7)
+    monkeypatch.setattr("noisytorch.dynamics.simulation.gate_sampling._BUDGET", 1e7)
     net = changed(BistableNetwork.xor(), diffusion=[3.2, 2.5, 2.5, 2.5, 2.5])
     with pytest.raises(ValueError, match="cannot tell when or whether"):
         answer_time(net, XOR, 0.8, method="simulation", paths=128)

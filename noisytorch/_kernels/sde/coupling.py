@@ -4,7 +4,7 @@ A tile of state is a flat array indexed by `element * lanes + lane`. A wide tile
 paths, one in each lane. A narrow tile holds one path, and its vectors run over elements.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,7 +24,7 @@ class Blocks(NamedTuple):
 
 
 @kernel
-def compress(matrix: Any) -> Any:
+def compress(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return a dense matrix as compressed sparse rows: (starts, columns, values)."""
     starts = np.zeros(len(matrix) + 1, np.int64)
     for i in range(len(matrix)):
@@ -43,7 +43,9 @@ def compress(matrix: Any) -> Any:
 
 
 @kernel
-def pack(starts: Any, columns: Any, values: Any, height: int) -> Any:
+def pack(
+    starts: np.ndarray, columns: np.ndarray, values: np.ndarray, height: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Turn compressed sparse rows into the fields of `Blocks`, with bands of `height` rows."""
     size = len(starts) - 1
     bands = np.zeros((size + height - 1) // height + 1, np.int64)
@@ -113,7 +115,14 @@ def loop_gain(
 
 
 @inline
-def multiply(out: Any, starts: Any, columns: Any, values: Any, tile: Any, lanes: int) -> None:
+def multiply(
+    out: np.ndarray,
+    starts: np.ndarray,
+    columns: np.ndarray,
+    values: np.ndarray,
+    tile: np.ndarray,
+    lanes: int,
+) -> None:
     """Write the product of `Blocks` and a tile into `out`, which is padded to whole bands."""
     for band in range(len(starts) - 1):
         entries = range(np.uint64(starts[band]), np.uint64(starts[band + 1]))

@@ -1,14 +1,14 @@
-"""The fused step of a network's equation, for tiles of paths."""
+"""The fused step of a network's equation, for tiles of paths, and the counts of their switches."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from noisytorch._kernels.jit import inline, kernel
 from noisytorch._kernels.sde.coupling import WIDE_ROWS, Blocks, multiply
-from noisytorch._kernels.sde.noise import ALIGNMENT, Grid, Source, draw, interval_of
-from noisytorch._kernels.sde.table import Tables, evaluate, sqrt
+from noisytorch._kernels.sde.function_tables import Tables, evaluate, sqrt
+from noisytorch._kernels.sde.increments import ALIGNMENT, Grid, NoiseStream, draw, interval_of
 from noisytorch._kernels.vector import LANES, load, store, tanh
 
 _NOISE_BLOCK = 2048  # Normals drawn at a time: they stay in the first-level cache.
@@ -40,14 +40,14 @@ class Tally(NamedTuple):
 
 
 @inline
-def _tile(vectors: int, like: Any) -> Any:
+def _tile(vectors: int, like: np.ndarray) -> np.ndarray:
     """Return zeros that start on a cache line, as a vector that straddles two loads slowly."""
     room = np.zeros((vectors + 1) * LANES, like.dtype)
     return room[(-np.int64(room.ctypes.data) % 64) // room.itemsize :]
 
 
 @kernel
-def _gather(tile: Any, rows: Any, path: int, live: int, lanes: int) -> None:
+def _gather(tile: np.ndarray, rows: np.ndarray, path: int, live: int, lanes: int) -> None:
     """Copy rows `path` onwards into a tile's lanes. A single row stands for every path."""
     for lane in range(live):
         for i in range(rows.shape[1]):
@@ -55,7 +55,7 @@ def _gather(tile: Any, rows: Any, path: int, live: int, lanes: int) -> None:
 
 
 @inline
-def _scatter(rows: Any, tile: Any, path: int, live: int, lanes: int) -> None:
+def _scatter(rows: np.ndarray, tile: np.ndarray, path: int, live: int, lanes: int) -> None:
     for lane in range(live):
         for i in range(rows.shape[1]):
             rows[np.uint64(path + lane), np.uint64(i)] = tile[np.uint64(i * lanes + lane)]
@@ -68,11 +68,11 @@ def advance(
     equation: Equation,
     tables: Tables | None,
     grid: Grid,
-    source: Source,
+    source: NoiseStream,
     first: int,
     last: int,
-    state: Any,
-    out: Any,
+    state: np.ndarray,
+    out: np.ndarray,
     tally: Tally,
 ) -> None:
     """Take steps `first` to `last` for tiles `start` to `stop` of `state`, (paths, elements).
@@ -194,3 +194,23 @@ def advance(
                     _scatter(out[interval - skipped], y, path, live, lanes)
                 interval += 1
         _scatter(state, y, path, live, lanes)
+
+
+@kernel
+def follow_wells(
+    y: np.ndarray, threshold: float, wells: np.ndarray, ages: np.ndarray, stays: np.ndarray
+) -> None:
+    """Replace `y`, (samples, paths), by the well that each path last reached: -1 or +1.
+
+    `wells` and `ages`, (paths,), carry that well and the samples since the last switch from one
+    call to the next. An age is negative until a first switch. Each whole stay adds one to `stays`
+    at its length in samples, or in the last place if it is longer.
+    """
+    for k in range(len(y)):
+        for path in range(y.shape[1]):
+            ages[path] += 1
+            if y[k, path] * wells[path] <= -threshold:
+                if ages[path] > 0:
+                    stays[min(ages[path], len(stays) - 1)] += 1
+                wells[path], ages[path] = -wells[path], 0
+            y[k, path] = wells[path]

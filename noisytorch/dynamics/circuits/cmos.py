@@ -4,13 +4,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from noisytorch._display import Table, Tabular
 from noisytorch.dynamics import checks
-from noisytorch.dynamics.circuits.mismatch import Mismatch, Yield, mismatch_yield
-from noisytorch.dynamics.circuits.spice import netlist, run_spice
+from noisytorch.dynamics.circuits.chip_yield import Mismatch, Yield, mismatch_yield
+from noisytorch.dynamics.circuits.ngspice import run_spice
+from noisytorch.dynamics.circuits.spice import netlist
 from noisytorch.dynamics.circuits.values import DESIGN_DROP, CircuitValues, headroom
+from noisytorch.dynamics.gates.tables import BitTable
 from noisytorch.dynamics.network import xor_coupling
 from noisytorch.dynamics.ports import Ports, require_ports
 from noisytorch.dynamics.printing import short_table
@@ -60,22 +63,22 @@ class CMOSTanhParams(Tabular, CircuitValues):
             ports=Ports(inputs=(3, 4), outputs=(0,), level=50e-9),
         )
 
-    def encode(self, bits: Any) -> Tensor:
+    def encode(self, bits: ArrayLike) -> Tensor:
         """Turn a gate's bits, (..., inputs), into input currents in A, (..., elements)."""
         return require_ports(self.ports).encode(bits, len(self.currents))
 
-    def voltages(self, y: Any) -> Tensor:
+    def voltages(self, y: ArrayLike) -> Tensor:
         """The network's state as differential voltages, in V."""
         return checks.as_double("y", y) / self.gain
 
     @torch.no_grad()
     def simulate(
         self,
-        ts: Any,
+        ts: ArrayLike,
         *,
-        v0: Any = None,
-        inputs: Any = None,
-        waveform: Any = None,
+        v0: ArrayLike | None = None,
+        inputs: ArrayLike | None = None,
+        waveform: ArrayLike | None = None,
         noise: bool = True,
         **options: Any,
     ) -> Tensor:
@@ -121,11 +124,11 @@ class CMOSTanhParams(Tabular, CircuitValues):
         """The paper's other dynamic range, in dB: `loop_width` over `noise_current`."""
         return 20 * (self.loop_width() / self.noise_current).log10()
 
-    def to_spice(self, ts: Any = None, **options: Any) -> str:
+    def to_spice(self, ts: ArrayLike | None = None, **options: Any) -> str:
         """A netlist that `ngspice -b` runs. See `noisytorch.dynamics.circuits.spice.netlist`."""
         return netlist(self, ts, **options)
 
-    def run_spice(self, ts: Any, **options: Any) -> Tensor:
+    def run_spice(self, ts: ArrayLike, **options: Any) -> Tensor:
         """Run the netlist in ngspice, and return volts as `simulate` does: (times, rows, elements).
 
         It takes the arguments of `to_spice`, but for `path`. `v0` and `inputs` may have a row for
@@ -133,7 +136,7 @@ class CMOSTanhParams(Tabular, CircuitValues):
         """
         return run_spice(self, ts, **options)
 
-    def mismatch_yield(self, table: Any, mismatch: Mismatch, **options: Any) -> Yield:
+    def mismatch_yield(self, table: BitTable, mismatch: Mismatch, **options: Any) -> Yield:
         """The share of chips that compute `table`. See `noisytorch.dynamics.mismatch_yield`."""
         return mismatch_yield(self, table, mismatch, **options)
 

@@ -2,37 +2,32 @@
 
 import math
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from noisytorch._checks import check_count, check_flag
 from noisytorch.dynamics.checks import (
     as_double,
     as_number,
-    as_rows,
     as_times,
-    count_paths,
     per_element,
 )
-from noisytorch.dynamics.circuits.ngspice import run_netlist
 from noisytorch.dynamics.circuits.transistors import Transistors, row_lines, shared_lines
 from noisytorch.dynamics.circuits.values import CircuitValues
-from noisytorch.dynamics.printing import with_progress
-from noisytorch.dynamics.simulation.sampling import shortest_run
+from noisytorch.dynamics.simulation.gate_sampling import shortest_run
 
-_SEEDS = 2**31 - 2  # ngspice takes a positive 32-bit integer.
+SEEDS = 2**31 - 2  # ngspice takes a positive 32-bit integer.
 
 
 def netlist(
     circuit: CircuitValues,
-    ts: Any = None,
+    ts: ArrayLike | None = None,
     *,
-    v0: Any = None,
-    inputs: Any = None,
-    waveform: Any = None,
+    v0: ArrayLike | None = None,
+    inputs: ArrayLike | None = None,
+    waveform: ArrayLike | None = None,
     dt: float | None = None,
     noise: bool | None = None,
     seed: int | None = None,
@@ -75,7 +70,7 @@ def netlist(
             raise ValueError(f"waveform must have shape {shape}, but has {tuple(waveform.shape)}.")
     noise = bool(circuit.injected_noise.any()) if noise is None else noise
 
-    seed = None if seed is None else check_count("seed", seed, 0) % _SEEDS + 1
+    seed = None if seed is None else check_count("seed", seed, 0) % SEEDS + 1
     if not isinstance(transistors, Transistors):
         transistors = check_flag("transistors", transistors) and Transistors()
 
@@ -118,36 +113,6 @@ def netlist(
     if path is not None:
         Path(path).write_text(text)
     return text
-
-
-def run_spice(
-    circuit: CircuitValues,
-    ts: Any,
-    *,
-    v0: Any = None,
-    inputs: Any = None,
-    waveform: Any = None,
-    paths: int = 1,
-    seed: int | None = None,
-    progress: bool = True,
-    **options: Any,
-) -> Tensor:
-    """Return the voltages at `ts` of one run of ngspice for each path: (times, paths, elements)."""
-    times, like = as_times("ts", ts), (len(circuit.currents), torch.float64, "cpu")
-    rows = {"v0": as_rows("v0", v0, *like), "inputs": as_rows("inputs", inputs, *like)}
-    if waveform is not None:
-        held = as_double("waveform", waveform)
-        rows["waveform"] = held.movedim(1, 0) if held.dim() == 3 else held[None]
-    paths = count_paths(paths, **{name: len(values) for name, values in rows.items()})
-    generator = (
-        None if seed is None else torch.Generator().manual_seed(check_count("seed", seed, 0))
-    )
-    seeds, runs = torch.randint(_SEEDS, (paths,), generator=generator).tolist(), []
-    for k in with_progress(range(paths), "Running ngspice", "path", progress):
-        row: dict[str, Any] = {name: values[k % len(values)] for name, values in rows.items()}
-        text = netlist(circuit, times, seed=seeds[k], path=None, **row, **options)
-        runs.append(run_netlist(text, times - times[0], [f"v{i}" for i in range(like[0])]))
-    return torch.from_numpy(np.stack(runs, 1))
 
 
 def _ideal_row(circuit: CircuitValues, i: int, start: float) -> list[str]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from noisytorch.dynamics import checks
@@ -51,14 +52,14 @@ class CircuitValues:
     def __post_init__(self) -> None:
         currents = checks.as_square("currents", self.currents, torch.float64, "cpu")
         checks.check_memory("The circuit", 24 * len(currents) ** 2, "Use fewer elements.")
-        values: dict[str, Any] = {"currents": currents.to_dense()}
+        values = {"currents": currents.to_dense()}
         for name in ("resistances", "capacitances", "bias_currents", "injected_noise"):
             given = getattr(self, name)
             values[name] = checks.per_element(name, given, len(currents), torch.float64, "cpu")
             if name != "bias_currents":
                 checks.check_sign(name, values[name], zero=name == "injected_noise")
         for name in ("kappa", "temperature"):
-            values[name] = checks.as_number(name, getattr(self, name))
+            object.__setattr__(self, name, checks.as_number(name, getattr(self, name)))
         for name, value in values.items():
             object.__setattr__(self, name, value)
         if self.ports is not None:
@@ -89,7 +90,7 @@ class CircuitValues:
         """The RMS noise current in A, within each node's bandwidth 1 / (4 R C) (Eq. 59)."""
         return self.noise_density / (4 * self.resistances * self.capacitances).sqrt()
 
-    def swing(self, inputs: Any = None) -> Tensor:
+    def swing(self, inputs: ArrayLike | None = None) -> Tensor:
         """The largest |v| in V, (elements,): with all currents one way, and three RMS of noise.
 
         `inputs` are currents in A, ([rows,] elements). By default they are the ports' bits.
@@ -101,7 +102,7 @@ class CircuitValues:
         steady = self.currents.abs().sum(1) + self.bias_currents.abs() + drive
         return self.resistances * (steady + NOISE_PEAK * self.noise_current)
 
-    def check_supply(self, supply: float, inputs: Any = None) -> None:
+    def check_supply(self, supply: float, inputs: ArrayLike | None = None) -> None:
         """Raise unless a supply in V holds every `swing` and the 16 U_T of the transistors."""
         room, widest = headroom(supply, LEAST_DROP, self.thermal_voltage), self.swing(inputs).max(0)
         if widest.values > room:
@@ -131,7 +132,7 @@ class CircuitValues:
     def from_network(
         cls,
         net: BistableNetwork,
-        capacitances: Any = 100e-15,
+        capacitances: ArrayLike = 100e-15,
         *,
         time_unit: float | None = None,
         kappa: float = KAPPA,

@@ -1,20 +1,20 @@
 """What a gate answers, how surely and how soon: from theory where it holds, else simulated."""
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from noisytorch._checks import check_count
 from noisytorch.dynamics import checks
 from noisytorch.dynamics.equation import NetworkEquation
 from noisytorch.dynamics.gates.results import Reliability, TruthTable
-from noisytorch.dynamics.gates.tables import all_bits, read_table
+from noisytorch.dynamics.gates.tables import BitTable, all_bits, read_table
 from noisytorch.dynamics.ports import require_ports
-from noisytorch.dynamics.simulation import sampling
-from noisytorch.dynamics.theory.jump.model import TOLERANCE, JumpModel, obstacle
+from noisytorch.dynamics.simulation import gate_sampling
+from noisytorch.dynamics.theory.jump.jump_model import TOLERANCE, JumpModel, obstacle
 
 METHODS = ("auto", "theory", "simulation")
 
@@ -44,8 +44,8 @@ def truth_table(
     net: NetworkEquation,
     time: float | None = None,
     *,
-    inputs: Any = None,
-    y0: Any = None,
+    inputs: ArrayLike | None = None,
+    y0: ArrayLike | None = None,
     method: str = "auto",
     paths: int = 2048,
 ) -> TruthTable:
@@ -63,7 +63,7 @@ def truth_table(
     time = None if time is None else checks.as_number("time", time)
     like = (net.elements, net.bias.dtype, net.bias.device)
     bits = all_bits(len(require_ports(net.ports).inputs)) if inputs is None else None
-    drive = net.encode(bits) if inputs is None else checks.as_rows("inputs", inputs, *like)
+    drive = checks.as_rows("inputs", inputs, *like) if bits is None else net.encode(bits)
     if y0 is not None:
         y0 = checks.as_rows("y0", y0, *like)
         if time is None or len(y0) not in (1, len(drive)):
@@ -82,19 +82,19 @@ def truth_table(
 
     checks.check_memory("The paths", 64 * paths * drive.numel(), "Use fewer rows or paths.")
     if y0 is None or time is None:
-        run = sampling.settle(net, drive, paths, time)
+        run = gate_sampling.settle(net, drive, paths, time)
         shares, time, settled = run.shares[run.end], run.end, run.settled
     else:
         starts = y0[:, None].expand(len(drive), paths, -1)
-        shares = sampling.share_true(
-            net, sampling.states_at(net, drive, starts, np.array([time]))[0]
+        shares = gate_sampling.share_true(
+            net, gate_sampling.states_at(net, drive, starts, np.array([time]))[0]
         )
         settled = torch.full_like(shares[:, 0], math.nan)
-    error = sampling.standard_error(shares, paths)
+    error = gate_sampling.standard_error(shares, paths)
     return TruthTable(shares, settled.log(), error, bits, time, "simulation", reason)
 
 
-def _read(net: NetworkEquation, table: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _read(net: NetworkEquation, table: BitTable) -> tuple[Tensor, Tensor, Tensor]:
     """Return a table's input bits, their additions to the bias, and its output bits."""
     outputs, (bits, wanted) = len(require_ports(net.ports).outputs), read_table(table)
     if wanted.shape[1] != outputs:
@@ -104,7 +104,12 @@ def _read(net: NetworkEquation, table: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 @torch.no_grad()
 def reliability(
-    net: NetworkEquation, table: Any, time: Any, *, method: str = "auto", paths: int = 2048
+    net: NetworkEquation,
+    table: BitTable,
+    time: ArrayLike,
+    *,
+    method: str = "auto",
+    paths: int = 2048,
 ) -> Reliability:
     """P(every output is right) for each row of a table, from the worst starting state.
 
@@ -120,8 +125,8 @@ def reliability(
     checks.check_sign("time", ts := checks.as_times("time", torch.atleast_1d(time)), zero=False)
     model, reason = choose_model(net, drive, method, float(ts[0]))
     if model is None:
-        shares = sampling.worst_case(net, drive, wanted, ts, paths, net.outputs)
-        error, method = sampling.standard_error(shares, paths), "simulation"
+        shares = gate_sampling.worst_case(net, drive, wanted, ts, paths, net.outputs)
+        error, method = gate_sampling.standard_error(shares, paths), "simulation"
     else:
         shares = model.worst_case(wanted, ts)
         error, method = _model_error(shares, reason), "theory"
@@ -132,7 +137,7 @@ def reliability(
 @torch.no_grad()
 def answer_time(
     net: NetworkEquation,
-    table: Any,
+    table: BitTable,
     probability: float = 0.95,
     *,
     method: str = "auto",
@@ -152,7 +157,7 @@ def answer_time(
     # Even a model that is in doubt tells whether a simulation has any chance.
     forced = method == "auto" and not obstacle(net)
     model, doubt = choose_model(net, drive, "theory" if forced else method, None)
-    guess, limit = math.nan, sampling.longest_run(net, paths * len(drive))
+    guess, limit = math.nan, gate_sampling.longest_run(net, paths * len(drive))
     if model is not None:
         guess = float(model.time_to(wanted, probability).max())
         # A gate in its last few per cent has all but forgotten its start. If it is too slow to
@@ -161,7 +166,7 @@ def answer_time(
         if not doubt or method == "theory":
             return guess
     if not 100 * limit < guess < math.inf:
-        time, limit = sampling.answer_time(net, drive, wanted, probability, paths)
+        time, limit = gate_sampling.answer_time(net, drive, wanted, probability, paths)
         if not math.isnan(time):
             return time
     theory = f' The jump model says {guess:.3g}, but {doubt}; method="theory" returns that figure.'

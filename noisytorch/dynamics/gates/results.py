@@ -7,7 +7,7 @@ from torch import Tensor
 
 from noisytorch._display import Table, Tabular
 from noisytorch.dynamics.printing import format_log, short_table
-from noisytorch.dynamics.theory.jump.model import Stationary
+from noisytorch.dynamics.theory.jump.jump_model import Stationary
 
 
 def _source(method: str, reason: str | None) -> str:

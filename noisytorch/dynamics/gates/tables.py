@@ -1,17 +1,21 @@
 """The tables of bits that a gate should compute."""
 
 import itertools
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from noisytorch.dynamics.checks import as_double
 from noisytorch.dynamics.ports import as_bits
 
 MAX_INPUTS = 16
+# Input bits to output bits, as a dict or as pairs. A key is a tuple, or one bit.
+BitTable = (
+    Mapping[tuple[int, ...], ArrayLike] | Mapping[int, ArrayLike] | Iterable[Sequence[ArrayLike]]
+)
 
 
 def all_bits(count: int) -> Tensor:
@@ -21,7 +25,7 @@ def all_bits(count: int) -> Tensor:
     return torch.tensor(list(itertools.product((False, True), repeat=count)))
 
 
-def read_table(table: Any) -> tuple[Tensor, Tensor]:
+def read_table(table: BitTable) -> tuple[Tensor, Tensor]:
     """Return a table's distinct rows as bits: (rows, inputs) and (rows, outputs).
 
     `table` maps input bits to output bits, as a dict or as a list of pairs.
@@ -50,7 +54,7 @@ def read_table(table: Any) -> tuple[Tensor, Tensor]:
     return torch.tensor(given)[kept].bool(), torch.tensor(wanted)[kept].bool()
 
 
-def static_xor(x: Any, y: Any, beta: float = 5.0) -> Tensor:
+def static_xor(x: ArrayLike, y: ArrayLike, beta: float = 5.0) -> Tensor:
     """The static XOR: near +1 for inputs (+1, -1) or (-1, +1), and near -1 for equal ones.
 
     This is Eq. 15 of de la Houssaye et al. with its missing offset of -1. `x` and `y` broadcast,

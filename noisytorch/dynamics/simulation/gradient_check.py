@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from noisytorch.dynamics.simulation.paths import stretches
+from noisytorch.dynamics.simulation.paths import stream_states
 from noisytorch.dynamics.simulation.run import Run
 
 _MOST_MISSED = 0.25
@@ -58,7 +58,7 @@ def missed_share(run: Run, last: Tensor, gradient: Tensor) -> float:
     nudge = torch.from_numpy(sides).to(y0) * level * 64 / max(len(y0), 1024) / time**0.5
     runs = [run.with_terms(terms._replace(y0=y0, bias=bias + k * nudge)) for k in (-1, 0, 1)]
     whole, jumps, done = 0.0, 0.0, 0
-    for below, middle, above in zip(*map(stretches, runs), strict=True):
+    for below, middle, above in zip(*map(stream_states, runs), strict=True):
         weight, done = weights[done : done + len(middle)], done + len(middle)
         move, bend = (above - below).abs(), (above + below - 2 * middle).abs()
         jumped = bend > torch.maximum(move / 2, 1e-3 * middle.abs())

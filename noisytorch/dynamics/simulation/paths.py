@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from noisytorch._display import listing
-from noisytorch._kernels.sde.noise import Source, draw
+from noisytorch._kernels.sde.increments import NoiseStream, draw
 from noisytorch.dynamics.checks import check_memory
 from noisytorch.dynamics.equation import drift, noise_level
 from noisytorch.dynamics.simulation.run import Run, Terms
@@ -39,10 +39,10 @@ def _on_kernel(run: Run) -> bool:
     return run.fits_kernel and run.terms.y0.is_cpu and run.steps > 0
 
 
-def stretches(run: Run, progress: bool = False, values: int = 2**21) -> Iterator[Tensor]:
+def stream_states(run: Run, progress: bool = False, values: int = 2**21) -> Iterator[Tensor]:
     """Yield the states at the times after the first, about `values` at once, with no gradient."""
     if not _on_kernel(run):
-        yield from torch.no_grad()(_stretches_in_torch)(run, progress)
+        yield from torch.no_grad()(_stream_in_torch)(run, progress)
         return
     state, source = run.begin()
     shortest = int(np.diff(run.grid.ends, prepend=0).min())
@@ -54,18 +54,18 @@ def stretches(run: Run, progress: bool = False, values: int = 2**21) -> Iterator
 
 def record_in_torch(run: Run, progress: bool = False) -> Tensor:
     """The plain torch form of `Run.record`."""
-    return torch.cat([run.terms.y0[None], *_stretches_in_torch(run, progress)])
+    return torch.cat([run.terms.y0[None], *_stream_in_torch(run, progress)])
 
 
-def _stretches_in_torch(run: Run, progress: bool) -> Iterator[Tensor]:
+def _stream_in_torch(run: Run, progress: bool) -> Iterator[Tensor]:
     _, source = run.begin()
     y = run.terms.y0
-    run.inspect(y, 0)
+    run.control.inspect(y, 0)
     for span in run.pieces(_piece_length(run), progress):
         recorded, y = _take_steps(run, run.terms._replace(y0=y), source, *span)
         if (run.own_terms or run.scales.functions) and not y.isfinite().all():
-            run.lose_paths(span[1])
-        run.inspect(y, span[1])
+            run.control.lose_paths(span[1])
+        run.control.inspect(y, span[1])
         yield recorded
 
 
@@ -92,7 +92,7 @@ def _piece_length(run: Run) -> int:
 
 
 def _take_steps(
-    run: Run, terms: Terms, source: Source, first: int, last: int
+    run: Run, terms: Terms, source: NoiseStream, first: int, last: int
 ) -> tuple[Tensor, Tensor]:
     """Return the states at the output times that a range of steps reaches, and its last state."""
     net, ends = run.net, run.grid.ends
@@ -128,7 +128,7 @@ def _take_steps(
     return torch.stack([*rows, y])[:-1], y
 
 
-def draw_noise(run: Run, source: Source, first: int, last: int, scale: np.ndarray) -> Tensor:
+def draw_noise(run: Run, source: NoiseStream, first: int, last: int, scale: np.ndarray) -> Tensor:
     """Return the kernel's noise times each step's `scale`, as (steps, paths, elements)."""
     noise = np.empty((last - first, run.paths, run.size))
     buffer = np.empty(len(noise) * run.size * run.lanes + 64, np.float32)
@@ -162,19 +162,20 @@ class _KernelPath(torch.autograd.Function):
             run.advance(state, source, span)
 
         wanted = [k for k in range(1, len(Terms._fields)) if ctx.needs_input_grad[2 + k]]
-        totals: list[Any] = [torch.zeros_like(gradient[0])] + [None] * (len(Terms._fields) - 1)
+        carried = torch.zeros_like(gradient[0])  # The gradient of the state between two pieces.
+        totals: dict[int, Tensor] = {}
         with torch.enable_grad():
             # Clones keep one term's gradient from including another's that depends on it.
             terms = Terms(*(tensor.clone() for tensor in ctx.saved_tensors))
             for span, (state, source) in zip(spans[::-1], starts[::-1], strict=True):
                 y0 = torch.from_numpy(state) if span[0] else terms.y0
                 piece = terms._replace(y0=y0.requires_grad_())
-                totals[0], *parts = torch.autograd.grad(
+                carried, *parts = torch.autograd.grad(
                     _take_steps(run, piece, source, *span),
                     [piece[k] for k in (0, *wanted)],
-                    (gradient[run.reached(span)], totals[0]),
+                    (gradient[run.reached(span)], carried),
                     create_graph=higher_order,
                 )
                 for k, part in zip(wanted, parts, strict=True):
-                    totals[k] = part if totals[k] is None else totals[k] + part
-        return None, None, totals[0] + gradient[0], *totals[1:]
+                    totals[k] = totals[k] + part if k in totals else part
+        return None, None, carried + gradient[0], *map(totals.get, range(1, len(terms)))

@@ -9,7 +9,7 @@ from torch import Tensor
 from noisytorch._kernels.sde.coupling import pulls
 from noisytorch.dynamics.checks import as_array, to_numpy
 from noisytorch.dynamics.equation import NetworkEquation, drift
-from noisytorch.dynamics.extent import Extent, Scanner
+from noisytorch.dynamics.scanner import Extent, Scanner
 from noisytorch.dynamics.simulation.spectrum import Couplings
 
 _SCOUT_STEPS = 64

@@ -1,45 +1,35 @@
 """One run of a network: its checked arguments, its steps, and the calls to the kernel."""
 
 import copy
-import math
 from collections.abc import Callable, Iterator
 from itertools import pairwise
-from typing import Any, NamedTuple, NoReturn, Self, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from noisytorch._kernels.sde.coupling import WIDE_ROWS, Blocks, pack
-from noisytorch._kernels.sde.noise import ALIGNMENT, Grid, Source
+from noisytorch._kernels.sde.function_tables import Tables
+from noisytorch._kernels.sde.increments import ALIGNMENT, Grid, NoiseStream
 from noisytorch._kernels.sde.step import Equation, Tally, advance
-from noisytorch._kernels.sde.table import Tables
 from noisytorch._kernels.threads import run_split
 from noisytorch._kernels.vector import LANES
 from noisytorch.dynamics import checks
 from noisytorch.dynamics.checks import to_numpy
 from noisytorch.dynamics.equation import NetworkEquation
 from noisytorch.dynamics.printing import with_progress
-from noisytorch.dynamics.simulation import subclasses
 from noisytorch.dynamics.simulation.scales import Scales
-from noisytorch.dynamics.simulation.spectrum import stable_step
+from noisytorch.dynamics.simulation.step_control import StepControl, StepShortened
 from noisytorch.dynamics.simulation.tabulate import tabulate
 
-MAX_STEPS = 10**12
 # About this many nanoseconds pass between two returns to Python, where Ctrl-C is seen.
 _PIECE_WORK = 10**8
 _MOST_WIDENINGS = 10
 _NO_BINS = np.empty((0, 0, 3))
-# A step may be this much longer than a run's states ask for. A variance is then off by under 1%.
-_SLACK = 1.5
-_MOST_RESTARTS = 30
-_EARLY = 64  # steps. Paths that are lost this soon cost little to take again.
 
 Result = TypeVar("Result")
-
-
-class _StepTooLong(Exception):
-    """Ends an attempt at a run. Its argument is the step for the next."""
 
 
 class Terms(NamedTuple):
@@ -59,10 +49,10 @@ class Run:
     def __init__(
         self,
         net: NetworkEquation,
-        ts: Any,
-        y0: Any,
-        inputs: Any,
-        waveform: Any,
+        ts: ArrayLike,
+        y0: ArrayLike | None,
+        inputs: ArrayLike | None,
+        waveform: ArrayLike | None,
         paths: int,
         dt: float | None,
         method: str,
@@ -84,28 +74,9 @@ class Run:
         terms = Terms._make([y0.expand(paths, -1), *own, net.bias + inputs, waveform])
 
         self.own_terms, self.scales = net.own_terms(), Scales(net, terms.bias, waveform, y0)
-        self.duration = float(self.ts[-1] - self.ts[0]) or math.inf
-        self._dt, self._losses = None if dt is None else checks.as_number("dt", dt), 0
-        self._checks: list[int] = []  # The counts of steps after which the states are inspected.
-        if self._dt and not self.own_terms:
-            _check_stable(self._dt, self.scales.stable_step(self._dt, method, self.duration))
-        self._lay_steps(self._dt or self.scales.step(method, self.duration))
+        self.control = StepControl(net, self.scales, self.ts, dt, method)
         self.key = int(torch.randint(2**62, (), device="cpu"))
         self._lay_out(terms)
-
-    def _lay_steps(self, dt: float) -> None:
-        gaps = self.ts[1:] - self.ts[:-1]
-        # The slack keeps a gap that rounding has left just over n steps from taking n + 1.
-        steps = np.maximum(np.ceil(gaps / dt * (1 - 1e-7) - 0.01), 1)
-        if steps.sum() > MAX_STEPS:
-            raise ValueError(
-                f"This run needs {steps.sum():.1e} steps of {dt:.3g}, and the limit is "
-                f"{MAX_STEPS:.0e}. Check that ts is in the network's unit of time."
-            )
-        self.grid, self.steps = (
-            Grid(steps.astype(np.int64).cumsum(), gaps / steps),
-            int(steps.sum()),
-        )
 
     def complete(self, job: Callable[[Self], Result]) -> Result:
         """Return `job(self)`, which takes the run's steps once.
@@ -113,58 +84,18 @@ class Run:
         Where the default step rests on an estimate of where the paths go, it is checked against
         where they do go. If it is too long there, the job starts again with a shorter one.
         """
-        for _ in range(_MOST_RESTARTS):
-            self._checks = self._plan_checks()
+        while True:
+            self.control.due = self.control.plan_checks()
             try:
                 return job(self)
-            except _StepTooLong as shorter:
-                self._lay_steps(*shorter.args)
+            except StepShortened:
                 self._lay_out(self.terms)
             finally:
-                self._checks = []
-        raise _runaway(self.net)
-
-    def _plan_checks(self) -> list[int]:
-        if self._dt:  # The user's step is checked once, where that adds little.
-            is_cheap = self.size <= min(subclasses.MAX_ELEMENTS, self.steps)
-            return [self.steps] if self.own_terms and is_cheap else []
-        if not self.own_terms and (self.scales.functions is None or self.scales.region.is_bound):
-            return []
-        counts = [0, 4] if self.own_terms else [_EARLY]
-        longest = max(256, self.steps // (8 * ALIGNMENT) * ALIGNMENT)
-        while counts[-1] < self.steps:
-            counts.append(min(4 * counts[-1], counts[-1] + longest))
-        return [*counts[:-1], self.steps]
-
-    def inspect(self, y: Tensor, done: int) -> None:
-        """If a check is due after `done` steps, end the attempt unless the step suits `y`."""
-        if done not in self._checks or not self.steps:
-            return
-        y, step = y.detach(), float(self.grid.sizes.max())
-        time = float(np.interp(done, np.append(0, self.grid.ends), self.ts))
-        run = (self.method, self.duration)
-        if self._dt:
-            spectra = subclasses.own_modes(self.net, time, y, step)
-            if (stable := max(stable_step(modes, *run, step) for modes in spectra)) < step:
-                _check_stable(self._dt, stable)
-            return
-        if self.own_terms:
-            needed = subclasses.own_step(self.net, time, y, step, *run)
-        else:
-            needed = self.scales.step_at(y, step, *run)
-        if step > _SLACK * needed:
-            # States that an unstable step has thrown far out would ask for far too much.
-            raise _StepTooLong(max(needed, step / 8))
-
-    def lose_paths(self, done: int) -> NoReturn:
-        """End the attempt, since the paths have run away within `done` steps."""
-        self._losses += done > _EARLY
-        if self._checks and not self._dt and self._losses <= 2:
-            raise _StepTooLong(float(self.grid.sizes.max()) / 4)
-        raise _runaway(self.net)
+                self.control.due = []
 
     def _lay_out(self, terms: Terms) -> None:
         net, self.terms, self.paths = self.net, terms, terms.y0.shape[0]
+        self.grid, self.steps = self.control.grid, self.control.steps
         self.lanes = _choose_lanes(self.paths, self.size)
         self.tiles = -(-self.paths // self.lanes)
         blocks = Blocks(*pack(*self.scales.couplings.rows, LANES if self.lanes == 1 else WIDE_ROWS))
@@ -205,7 +136,9 @@ class Run:
         twin.grid = Grid(np.arange(1, self.steps + 1), self.grid.sizes.repeat(self.steps))
         return twin
 
-    def _read_waveform(self, waveform: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    def _read_waveform(
+        self, waveform: ArrayLike | None, dtype: torch.dtype, device: torch.device
+    ) -> Tensor:
         if waveform is None:
             return torch.zeros(0, 1, self.size, dtype=dtype, device=device)
         values, times = checks.as_tensor("waveform", waveform, dtype, device), len(self.ts)
@@ -216,9 +149,9 @@ class Run:
             )
         return values if values.dim() == 3 else values[:, None]
 
-    def begin(self) -> tuple[np.ndarray, Source]:
+    def begin(self) -> tuple[np.ndarray, NoiseStream]:
         """Return the state and the noise at the first step. `advance` changes both in place."""
-        source = Source(self.key, self.lanes, self._correlation_time, self._colour.copy())
+        source = NoiseStream(self.key, self.lanes, self._correlation_time, self._colour.copy())
         return to_numpy(self.terms.y0).copy(), source
 
     def pieces(
@@ -230,12 +163,12 @@ class Run:
         shown = progress and self.steps > 4 * length
         for first in with_progress(range(0, self.steps, length), "Simulating", "step", shown):
             last = min(first + length, self.steps)
-            yield from pairwise([first, *(k for k in self._checks if first < k < last), last])
+            yield from pairwise([first, *(k for k in self.control.due if first < k < last), last])
 
     def advance(
         self,
         state: np.ndarray,
-        source: Source,
+        source: NoiseStream,
         span: tuple[int, int],
         out: np.ndarray | None = None,
         tally: Tally | None = None,
@@ -250,14 +183,16 @@ class Run:
             arguments = (self._equation, self._tables, self.grid, source, *span, state, out, tally)
             run_split(advance, self.tiles, work, *arguments)
             if not changing or np.isfinite(state).all():
-                return self.inspect(torch.from_numpy(state), span[1])
+                break
             # A path has left the tables, so the steps are taken again on wider ones.
             self._widenings += 1
             if self._widenings > _MOST_WIDENINGS or not (wider := self._tabulate(self._widenings)):
-                self.lose_paths(span[1])
+                self.control.lose_paths(span[1])
             self._tables = wider
             for array, values in zip(changing, before, strict=True):
                 array[...] = values
+        if self.control.due:
+            self.control.inspect(torch.from_numpy(state), span[1])
 
     def reached(self, span: tuple[int, int]) -> slice:
         """The rows of `ts` that a range of steps reaches."""
@@ -273,21 +208,6 @@ class Run:
         for span in self.pieces(progress=progress):
             self.advance(state, source, span, rows[self.reached(span)])
         return out
-
-
-def _check_stable(dt: float, stable: float) -> None:
-    if stable < dt:
-        raise ValueError(
-            f"dt = {dt:g} is unstable: this network needs a step below {stable:.3g}. "
-            "Leave dt out for an accurate one."
-        )
-
-
-def _runaway(net: NetworkEquation) -> ValueError:
-    return ValueError(
-        f"The paths of this {type(net).__name__} run away, or leave the range in which its "
-        "functions have a value. Check that the drift confines them, or try a shorter dt."
-    )
 
 
 def _choose_lanes(paths: int, size: int) -> int:

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from noisytorch.dynamics.checks import as_array, to_numpy
 from noisytorch.dynamics.equation import NetworkEquation
-from noisytorch.dynamics.extent import Scanner, Slopes
-from noisytorch.dynamics.functions import Functions
+from noisytorch.dynamics.scanner import Scanner, Slopes
 from noisytorch.dynamics.simulation.region import Region, outward
 from noisytorch.dynamics.simulation.spectrum import (
     GROWING,
@@ -20,6 +19,7 @@ from noisytorch.dynamics.simulation.spectrum import (
     ringing_step,
     stable_step,
 )
+from noisytorch.dynamics.user_functions import Functions
 from noisytorch.dynamics.wells import Wells
 
 _RARE = 0.5  # The step times the fastest rate of relaxation, in a state that is seldom reached.

@@ -1,10 +1,11 @@
 """Histograms, occupancy and switching counts of a long run, gathered as it goes."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from noisytorch._checks import check_count, check_level
@@ -67,7 +68,12 @@ class Statistics(Tabular):
 
 
 def gather(
-    run: "Run", burn_in: float, bins: int, limits: Any, threshold: Any, progress: bool
+    run: "Run",
+    burn_in: float,
+    bins: int,
+    limits: ArrayLike | None,
+    threshold: ArrayLike | None,
+    progress: bool,
 ) -> Statistics:
     """Take a run's steps on the kernel, and keep only its statistics."""
     from noisytorch._kernels.sde.step import Tally
@@ -125,7 +131,7 @@ def _are_too_narrow(histogram: np.ndarray) -> Tensor:
     return torch.from_numpy(times[:, 0] + times[:, -1] > 1e-5 * times.sum(1))
 
 
-def _read_limits(run: "Run", limits: Any) -> tuple[Tensor, Tensor]:
+def _read_limits(run: "Run", limits: ArrayLike | None) -> tuple[Tensor, Tensor]:
     if limits is None and run.scales.functions:
         below, above = torch.from_numpy(run.scales.region.histogram_range())
         return -below, above
@@ -144,7 +150,7 @@ def _read_limits(run: "Run", limits: Any) -> tuple[Tensor, Tensor]:
     return pair[0].expand(run.size), pair[1].expand(run.size)
 
 
-def read_threshold(net: NetworkEquation, scales: "Scales", threshold: Any) -> Tensor:
+def read_threshold(net: NetworkEquation, scales: "Scales", threshold: ArrayLike | None) -> Tensor:
     """Return how far from zero a passage to the other well ends, (elements,)."""
     if threshold is None:
         wells = scales.wells()

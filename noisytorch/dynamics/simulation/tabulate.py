@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from noisytorch._kernels.sde.table import Tables
+from noisytorch._kernels.sde.function_tables import Tables
 from noisytorch.dynamics.equation import NetworkEquation
-from noisytorch.dynamics.functions import Functions
+from noisytorch.dynamics.user_functions import Functions
 
 TOLERANCE = 1e-5
 """The relative error of a table, as a mean over its cells. A mean is what bounds the error of the

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from noisytorch.dynamics.checks import to_numpy
-from noisytorch.dynamics.extent import Extent, Scanner
-from noisytorch.dynamics.functions import Function, Functions, in_double
+from noisytorch.dynamics.scanner import Extent, Scanner
+from noisytorch.dynamics.user_functions import Function, Functions, in_double
 from noisytorch.dynamics.wells import TERMS, Wells
 
 _PANELS, _POINTS = 32, 1025

@@ -6,13 +6,14 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from noisytorch._checks import check_level
 from noisytorch.dynamics.checks import as_double, check_sign, overrides
-from noisytorch.dynamics.functions import Function, Functions, in_double
 from noisytorch.dynamics.theory.custom_wells import wells_of
 from noisytorch.dynamics.theory.quadrature import log_passage_time, log_weight, positive_side
+from noisytorch.dynamics.user_functions import Function, Functions, in_double
 from noisytorch.dynamics.wells import TERMS, Wells
 
 
@@ -68,11 +69,11 @@ class Element:
             raise ValueError("Densities and switching times need a diffusion above 0.")
         return self._wells
 
-    def potential(self, y: Any) -> Tensor:
+    def potential(self, y: ArrayLike) -> Tensor:
         """U(y), Eq. 7. It is 0 at y = 0."""
         return self._wells.potential(as_double("y", y))
 
-    def drift(self, y: Any) -> Tensor:
+    def drift(self, y: ArrayLike) -> Tensor:
         """-U'(y): the switching curve of Eq. 8 and Fig 2."""
         return self._wells.drift(as_double("y", y))
 
@@ -87,12 +88,12 @@ class Element:
         """
         return _fixed_points(self._wells).movedim(0, -1)
 
-    def log_density(self, y: Any) -> Tensor:
+    def log_density(self, y: ArrayLike) -> Tensor:
         """The logarithm of `density`."""
         y, wells = as_double("y", y), self._noisy_wells
         return log_weight(wells, y, wells.exponent(y)) - torch.logaddexp(*self._sides())
 
-    def density(self, y: Any) -> Tensor:
+    def density(self, y: ArrayLike) -> Tensor:
         """The stationary density, Eq. 10. Reaching it takes about `settling_time()`."""
         return self.log_density(y).exp()
 

@@ -1,9 +1,9 @@
 """Every fixed point of a noiseless network."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from noisytorch._display import Table, Tabular
@@ -40,7 +40,7 @@ class FixedPoints(Tabular):
 
 
 @torch.no_grad()
-def fixed_points(net: NetworkEquation, inputs: Any = None) -> FixedPoints:
+def fixed_points(net: NetworkEquation, inputs: ArrayLike | None = None) -> FixedPoints:
     """Find all fixed points of up to 10 elements, with `inputs` (elements,) added to the bias.
 
     Each element's own drift is monotonic on three branches, so bounds on its neighbours give

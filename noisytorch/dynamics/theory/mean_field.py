@@ -1,9 +1,9 @@
 """The paper's mean field. `JumpModel` is the default theory, because this can be badly wrong."""
 
 from functools import cached_property
-from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from noisytorch._display import Table, Tabular
@@ -28,7 +28,7 @@ class MeanField(Tabular):
         elements: Each element under that bias, with its potential and density (Eq. 23, 36, 40).
     """
 
-    def __init__(self, net: NetworkEquation, inputs: Any = None) -> None:
+    def __init__(self, net: NetworkEquation, inputs: ArrayLike | None = None) -> None:
         net.require_tanh()
         coupling, decay, bias, diffusion = net.dense_parameters()
         own = coupling.diagonal()

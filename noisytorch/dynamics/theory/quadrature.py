@@ -3,8 +3,8 @@
 With Phi the integral of -drift / D, the density is in proportion to exp(-Phi) / sqrt(D).
 """
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,7 +38,9 @@ def _grid(start: Tensor, end: Tensor, cells: int) -> Tensor:
     return start + (end - start) * torch.linspace(0, 1, cells + 1, dtype=torch.float64)
 
 
-def _in_blocks(function: Any, cells: int, wells: Wells, *places: Tensor) -> Tensor:
+def _in_blocks(
+    function: Callable[..., Tensor], cells: int, wells: Wells, *places: Tensor
+) -> Tensor:
     """Call `function` on columns, (block, 1), of the wells and places, to bound the memory."""
     values = torch.broadcast_tensors(*(getattr(wells, name) for name in TERMS), *places)
     results = []

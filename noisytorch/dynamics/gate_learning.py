@@ -2,10 +2,10 @@
 
 import itertools
 from dataclasses import dataclass, fields, replace
-from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from noisytorch._checks import check_count
@@ -20,11 +20,11 @@ from noisytorch.dynamics.circuits.values import (
 )
 from noisytorch.dynamics.gates.answers import reliability
 from noisytorch.dynamics.gates.results import Reliability
-from noisytorch.dynamics.gates.tables import read_table
+from noisytorch.dynamics.gates.tables import BitTable, read_table
 from noisytorch.dynamics.network import BistableNetwork
 from noisytorch.dynamics.ports import Ports
 from noisytorch.dynamics.printing import with_progress
-from noisytorch.dynamics.theory.jump.model import MAX_ELEMENTS, MIN_BARRIER, JumpModel
+from noisytorch.dynamics.theory.jump.jump_model import MAX_ELEMENTS, MIN_BARRIER, JumpModel
 from noisytorch.dynamics.wells import Wells
 
 _RESTARTS, _ATTEMPTS = 128, 3
@@ -94,8 +94,8 @@ class LearnedGate(Tabular):
 
 
 def learn_gate(
-    table: Any,
-    hidden: Any,
+    table: BitTable,
+    hidden: ArrayLike,
     time: float,
     *,
     probability: float = 0.95,
@@ -114,7 +114,7 @@ def learn_gate(
     its decays, its noise, and no self- or cross-coupling above its largest.
 
     Args:
-        table: Input bits to output bits: a dict such as `{(0, 1): 1}`, or a list of pairs. Rows
+        table: Input bits to output bits: a dict such as `{(0, 1): 1}`, or a list of pairs. BitTable
             that are left out may have any answer.
         hidden: The width of the hidden layer, or a list of widths from the input side. With
             inputs and outputs there may be 12 elements; past 9, each costs about 5x the time.
@@ -157,7 +157,9 @@ def learn_gate(
 class _Problem:
     """A table, and the bounds on the weights. These are [J | eps], each in units of its `scale`."""
 
-    def __init__(self, table: Any, hidden: Any, cell: Cell, readout: Cell, level: float) -> None:
+    def __init__(
+        self, table: BitTable, hidden: ArrayLike, cell: Cell, readout: Cell, level: float
+    ) -> None:
         self.given, self.wanted = read_table(table)
         middle = [check_count("hidden", width, 0) for width in np.atleast_1d(hidden).tolist()]
         widths = [self.given.shape[1], *filter(None, middle), self.wanted.shape[1]]

@@ -4,18 +4,23 @@ A table holds a cubic for each of its equal cells. The cell at either end holds 
 leaves the range is lost at once, and the caller can repeat the steps on a wider table.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing import Context as TypingContext
+from numba.core.typing import Signature
 from numba.extending import intrinsic
 
 from noisytorch._kernels.jit import inline
-from noisytorch._kernels.vector import LANES, load, store, tanh, zeros
+from noisytorch._kernels.vector import LANES, Vector, load, store, tanh, zeros
 
 _INDEX = ir.IntType(32)
+Intrinsic = tuple[Signature, Callable[..., ir.Value]]  # Its types, and what writes its code.
 
 
 class Tables(NamedTuple):
@@ -30,12 +35,14 @@ class Tables(NamedTuple):
     correction: np.ndarray  # (1, elements) half of that variance for the self-coupling
 
 
-def _llvm(name: str) -> Any:
+def _llvm(name: str) -> Callable[..., Vector]:
     """Return one of LLVM's functions of a vector."""
 
     @intrinsic
-    def apply(_: Any, vector: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def apply(_: TypingContext, vector: Vector) -> Intrinsic:
+        def generate(
+            context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: list[ir.Value]
+        ) -> ir.Value:
             kind, symbol = args[0].type, f"llvm.{name}.v{LANES}f{vector.dtype.bitwidth}"
             shape = ir.FunctionType(kind, [kind])
             return builder.call(cgutils.get_or_insert_function(builder.module, shape, symbol), args)
@@ -48,7 +55,7 @@ def _llvm(name: str) -> Any:
 floor, sqrt = _llvm("floor"), _llvm("sqrt")
 
 
-def _join(builder: Any, parts: list[Any]) -> Any:
+def _join(builder: ir.IRBuilder, parts: list[ir.Value]) -> ir.Value:
     """Concatenate vectors."""
     if len(parts) == 1:
         return parts[0]
@@ -57,17 +64,21 @@ def _join(builder: Any, parts: list[Any]) -> Any:
     return builder.shuffle_vector(*halves, ir.VectorType(_INDEX, count)(list(range(count))))
 
 
-def _mix(builder: Any, left: Any, right: Any, picks: tuple[int, ...]) -> Any:
+def _mix(
+    builder: ir.IRBuilder, left: ir.Value, right: ir.Value, picks: tuple[int, ...]
+) -> ir.Value:
     """Pick within each group of four lanes: 0 to 3 from `left`, and 4 to 7 from `right`."""
     mask = [group + k % 4 + k // 4 * LANES for group in range(0, LANES, 4) for k in picks]
     return builder.shuffle_vector(left, right, ir.VectorType(_INDEX, LANES)(mask))
 
 
 @intrinsic
-def _coefficients(_: Any, table: Any, cells: Any) -> Any:
+def _coefficients(_: TypingContext, table: types.Array, cells: Vector) -> Intrinsic:
     """Return the four coefficients of each lane's cell, as four vectors."""
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: list[ir.Value]
+    ) -> ir.Value:
         data = context.make_array(table)(context, builder, args[0]).data
         rows = builder.bitcast(data, ir.VectorType(args[1].type.element, 4).as_pointer())
         index = builder.fptosi(args[1], ir.VectorType(_INDEX, LANES))
@@ -86,7 +97,9 @@ def _coefficients(_: Any, table: Any, cells: Any) -> Any:
 
 
 @inline
-def _look_up(table: Any, scale: Any, half: int, origin: Any, y: Any) -> Any:
+def _look_up(
+    table: np.ndarray, scale: Vector, half: int, origin: Vector, y: Vector
+) -> tuple[Vector, Vector]:
     """Return the function and its slope. NaN lands in the first cell."""
     x = min(max(y * scale, -half), half - 0.5)
     cell = floor(x)

@@ -5,7 +5,7 @@ correlation time needs no short step.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,7 +23,7 @@ class Grid(NamedTuple):
     sizes: np.ndarray  # (intervals,) float64
 
 
-class Source(NamedTuple):
+class NoiseStream(NamedTuple):
     """All that fixes a run's noise."""
 
     key: int
@@ -33,7 +33,7 @@ class Source(NamedTuple):
 
 
 @inline
-def interval_of(ends: Any, step: int) -> int:
+def interval_of(ends: np.ndarray, step: int) -> int:
     """Return the interval in which `step` lies."""
     low, high = 0, len(ends) - 1
     while low < high:
@@ -43,7 +43,9 @@ def interval_of(ends: Any, step: int) -> int:
 
 
 @kernel
-def draw(out: Any, source: Source, grid: Grid, tile: int, live: int, first: int, last: int) -> None:
+def draw(
+    out: np.ndarray, source: NoiseStream, grid: Grid, tile: int, live: int, first: int, last: int
+) -> None:
     """Fill `out` as (steps, elements, live paths), and move `source.colour` on to step `last`.
 
     `out` needs room for 63 more values than that.

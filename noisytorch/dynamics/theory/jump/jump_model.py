@@ -1,26 +1,26 @@
 """The jump model's answers, and the cases in which they are in doubt."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from noisytorch._display import Table, Tabular
 from noisytorch.dynamics import checks
 from noisytorch.dynamics.equation import NetworkEquation
-from noisytorch.dynamics.functions import Functions
 from noisytorch.dynamics.ports import Ports, as_bits
 from noisytorch.dynamics.printing import long_run_table
 from noisytorch.dynamics.theory.custom_wells import wells_of
 from noisytorch.dynamics.theory.element import Element
-from noisytorch.dynamics.theory.jump.early import EarlyTimes, corrected
+from noisytorch.dynamics.theory.jump.early_times import EarlyTimes, corrected
 from noisytorch.dynamics.theory.jump.markov_chain import MarkovChain, spread
 from noisytorch.dynamics.theory.jump.rates import Rates
+from noisytorch.dynamics.user_functions import Functions
 from noisytorch.dynamics.wells import Wells
 
 MAX_ELEMENTS = 12
@@ -117,21 +117,22 @@ class JumpModel:
     def __init__(
         self,
         net: NetworkEquation,
-        inputs: Any = None,
-        outputs: Any = None,
+        inputs: ArrayLike | None = None,
+        outputs: int | Sequence[int] | None = None,
         *,
         simulate_early: bool = True,
     ) -> None:
         if reason := obstacle(net):
             raise ValueError(f"This network has no theory: {reason}. Simulate it instead.")
-        ports = Ports(inputs=(0,), outputs=net.outputs if outputs is None else outputs)
+        chosen = net.outputs if outputs is None else tuple(np.atleast_1d(outputs))
+        ports = Ports(inputs=(0,), outputs=chosen)
         ports.check(net.elements)
         coupling, _, bias, _ = net.dense_parameters()
         inputs = checks.as_rows("inputs", inputs, net.elements, torch.float64, "cpu")
         size = 64 * len(inputs) * net.elements * 2**net.elements
         checks.check_memory(f"A model of {len(inputs)} rows", size, "Take fewer rows at a time.")
         self._alone, self._outputs = _lone_wells(net), ports.outputs
-        self._functions: dict[str, Any] = {"force": net.force, "transfer": net.transfer}
+        self._force, self._transfer = net.force, net.transfer
         self._rates = Rates(self._alone, coupling - coupling.diagonal().diag(), bias + inputs)
         self._fields, self._log_rates = self._rates.fields, self._rates.log_rates
         self._true = (self._rates.signs[:, ports.outputs] > 0).double().expand(len(inputs), -1, -1)
@@ -155,7 +156,7 @@ class JumpModel:
         both = self._by_rows(lambda chain, part: torch.column_stack(chain.long_run(part)), values)
         return both[:, :-1].clamp(min=0), both[:, -1].detach()
 
-    def _right(self, expected: Any) -> tuple[Tensor, Tensor]:
+    def _right(self, expected: ArrayLike) -> tuple[Tensor, Tensor]:
         """The bits, (rows, outputs), and 1 in the states that have them all, (rows, states, 1)."""
         bits, (rows, _, outputs) = as_bits("expected", expected), self._true.shape
         is_flat = min(rows, outputs) == 1 and bits.numel() == rows * outputs
@@ -164,7 +165,7 @@ class JumpModel:
         bits = bits.reshape(rows, outputs)
         return bits, (self._true == bits[:, None]).all(-1, keepdim=True).double()
 
-    def probability(self, ts: Any, y0: Any = None) -> Tensor:
+    def probability(self, ts: ArrayLike, y0: ArrayLike | None = None) -> Tensor:
         """P(true) at increasing times since the start, (len(ts), rows, outputs).
 
         `y0` is ([rows,] elements), and says in which well each element starts. An element at zero,
@@ -190,7 +191,7 @@ class JumpModel:
             values.append((seen[-1] * self._evolve(self._true, late - self._horizon)).sum(2))
         return corrected(shares, int(ts[0] == 0), torch.cat(values))
 
-    def worst_case(self, expected: Any, ts: Any) -> Tensor:
+    def worst_case(self, expected: ArrayLike, ts: ArrayLike) -> Tensor:
         """P(all outputs are the `expected` bits) from the worst start, (len(ts), rows)."""
         (bits, right), ts = self._right(expected), checks.as_times("ts", ts)
         shares = self._evolve(right, ts).amin((2, 3))
@@ -199,7 +200,7 @@ class JumpModel:
         values = self._early.worst_case(bits, early, self._outputs)
         return corrected(shares, int(ts[0] == 0), values)
 
-    def time_to(self, expected: Any, probability: float = 0.95) -> Tensor:
+    def time_to(self, expected: ArrayLike, probability: float = 0.95) -> Tensor:
         """When `worst_case` reaches `probability`, (rows,). It is infinite if it never does."""
         wanted = checks.as_probability("probability", probability)
         bits, right = self._right(expected)
@@ -219,17 +220,15 @@ class JumpModel:
         log_time = self._by_rows(MarkovChain.log_time_within, both_ways, allowed, guess)
         return Stationary(means.clamp(max=1), log_time)
 
-    def density(self, element: int, y: Any) -> Tensor:
+    def density(self, element: int, y: ArrayLike) -> Tensor:
         """One element's long-run density at the points `y`, (rows, len(y)). See `stationary`."""
         y = checks.as_double("y", y).reshape(-1)
-        size = (
-            (2000 if any(self._functions.values()) else 200) * self._true[..., 0].numel() * len(y)
-        )
-        checks.check_memory("The density", size, "Use fewer y.")
+        size = (2000 if self._force or self._transfer else 200) * self._true[..., 0].numel()
+        checks.check_memory("The density", size * len(y), "Use fewer y.")
         alone, side = self._alone, self._rates.signs[:, element, None]
         decay, own = alone.decay[element], alone.coupling[element]
         terms = (decay, own, self._fields[..., element, None], alone.diffusion[element])
-        wells = Element(*terms, **self._functions)
+        wells = Element(*terms, force=self._force, transfer=self._transfer)
         log_share = torch.nn.functional.logsigmoid(side * wells.log_odds())
         within = (wells.log_density(y) - log_share).exp() * (1 + side * y.sign()) / 2
         return self._long_run(within)[0]
@@ -291,6 +290,6 @@ class JumpModel:
             return "the start still matters, and elements race each other out of their wells"
         if self._flicker > _MAX_FLICKER:
             return "some elements switch faster than their neighbours can follow"
-        if any(self._functions.values()) and self._jitter() > _MAX_JITTER:
+        if (self._force or self._transfer) and self._jitter() > _MAX_JITTER:
             return "some elements feel their neighbours' motion within a well"
         return None

@@ -4,8 +4,6 @@
 one for each.
 """
 
-from typing import Any
-
 import numpy as np
 
 from noisytorch._kernels.jit import kernel
@@ -18,8 +16,15 @@ _MAX_WELLS, _GUESS = 12, 16.0
 
 @kernel
 def scan_outward(
-    y: Any, force: Any, transfer: Any, decay: Any, own: Any, push: Any, variance: Any, noise: float
-) -> Any:
+    y: np.ndarray,
+    force: np.ndarray,
+    transfer: np.ndarray,
+    decay: np.ndarray,
+    own: np.ndarray,
+    push: np.ndarray,
+    variance: np.ndarray,
+    noise: float,
+) -> np.ndarray:
     """Follow each element's drift, plus its `push`, along increasing `y` from just above zero.
 
     The noise has a variance of `variance + (noise * own * transfer)^2`. The result is

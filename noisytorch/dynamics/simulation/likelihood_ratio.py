@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from noisytorch.dynamics.equation import NetworkEquation, drift, noise_level
-from noisytorch.dynamics.simulation.paths import stretches
+from noisytorch.dynamics.simulation.gate_sampling import read_outputs
+from noisytorch.dynamics.simulation.paths import stream_states
 from noisytorch.dynamics.simulation.run import Run
-from noisytorch.dynamics.simulation.sampling import read
 
 
 def sampled_probability(net: NetworkEquation, inputs: Tensor, y0: Tensor, time: float) -> Tensor:
@@ -27,8 +27,8 @@ def sampled_probability(net: NetworkEquation, inputs: Tensor, y0: Tensor, time: 
 class _Probability(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, run: Run, rows: int, *terms: Tensor) -> Tensor:
-        last = torch.cat(list(stretches(run)))[-1]
-        true = read(last, run.net.outputs).to(last.dtype).unflatten(0, (rows, -1))
+        last = torch.cat(list(stream_states(run)))[-1]
+        true = read_outputs(last, run.net.outputs).to(last.dtype).unflatten(0, (rows, -1))
         ctx.run = run
         ctx.save_for_backward(true, *terms)
         return true.mean(1)
@@ -43,7 +43,7 @@ class _Probability(torch.autograd.Function):
         coupling, decay, diffusion, bias = terms = [t.detach().requires_grad_(n) for t, n in needs]
         h, y, weight = float(run.grid.sizes[0]), run.terms.y0.detach(), weight.view(-1, 1)
         # The same noise gives the same paths again, so that none had to be stored.
-        for after in stretches(run, values=2**17):
+        for after in stream_states(run, values=2**17):
             before, y = torch.cat([y[None], after[:-1]]), after[-1]
             with torch.enable_grad():
                 flat = before.flatten(0, 1)

@@ -1,26 +1,86 @@
 """Run a network under a periodic drive, and find its spectrum and residence times."""
 
 import math
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
 
 from noisytorch._checks import check_count, check_flag
-from noisytorch._kernels.sde.switching import follow_wells
+from noisytorch._display import Table, Tabular
 from noisytorch.dynamics import checks
 from noisytorch.dynamics.equation import NetworkEquation
-from noisytorch.dynamics.printing import with_progress
-from noisytorch.dynamics.simulation.paths import stretches
-from noisytorch.dynamics.simulation.response import Response
-from noisytorch.dynamics.simulation.run import Run
-from noisytorch.dynamics.simulation.sampling import random_wells
-from noisytorch.dynamics.simulation.scales import Scales
+from noisytorch.dynamics.printing import short_table, with_progress
+from noisytorch.dynamics.simulation.gate_sampling import random_wells
 from noisytorch.dynamics.simulation.statistics import read_threshold
+
+if TYPE_CHECKING:
+    from noisytorch.dynamics.simulation.run import Run
 
 _POINTS = 64  # in a period: of the spectrum's signal, and of the histogram of stays
 _LONGEST_STAY = 8  # periods
 _STEPS = 8  # default steps between two samples, which is less than any passage takes
+
+
+@dataclass(frozen=True, repr=False)
+class Response(Tabular):
+    """One element's response to a periodic drive. The first axis has an entry for each noise.
+
+    Attributes:
+        diffusion: Each element's sigma, (noises, elements).
+        snr: The power of the line at the drive's frequency over the one-sided density of the
+            background there, (noises,). It is per unit time, and does not depend on the length of
+            the run. It is 0 where the output never changed.
+        error: The standard error of `snr`.
+        amplitude: The amplitude of the mean output at the drive's frequency, (noises,).
+        frequencies: In cycles per unit time, (frequencies,).
+        spectrum: The one-sided power spectral density, (noises, frequencies).
+        residence_times: The centres of bins of the time between switches, up to 8 periods: (bins,).
+        residence_density: That time's probability density, (noises, bins). Longer stays are
+            missing from its integral.
+        switches: How many stays were seen, (noises,).
+    """
+
+    diffusion: Tensor
+    snr: Tensor
+    error: Tensor
+    amplitude: Tensor
+    frequencies: Tensor
+    spectrum: Tensor
+    residence_times: Tensor
+    residence_density: Tensor
+    switches: Tensor
+
+    def table(self) -> Table:
+        columns = (self.diffusion, self.snr, self.error, self.amplitude, self.switches)
+        rows = [
+            (
+                " ".join(
+                    f"{value:.4g}" for value in (sigma[:6] if len(set(sigma)) > 1 else sigma[:1])
+                ),
+                f"{snr:.3g} +- {error:.1g}",
+                f"{amplitude:.3f}",
+                str(switches),
+            )
+            for sigma, snr, error, amplitude, switches in zip(
+                *(column.tolist() for column in columns), strict=True
+            )
+        ]
+        return short_table(("diffusion", "SNR", "amplitude", "switches"), rows)
+
+
+class _Measurement(NamedTuple):
+    """The part of a `Response` for one noise."""
+
+    snr: float
+    error: float
+    amplitude: float
+    spectrum: np.ndarray
+    residence_density: np.ndarray
+    switches: int
 
 
 class Drive:
@@ -29,7 +89,7 @@ class Drive:
     def __init__(
         self,
         net: NetworkEquation,
-        amplitude: Any,
+        amplitude: ArrayLike,
         frequency: float,
         output: int | None,
         paths: int,
@@ -37,6 +97,8 @@ class Drive:
         two_state: bool,
         threshold: float | None,
     ) -> None:
+        from noisytorch.dynamics.simulation.scales import Scales
+
         net.require_parameters()
         net.check()
         self.net, self.period = net, 1 / checks.as_number("frequency", frequency)
@@ -52,13 +114,15 @@ class Drive:
             self.amplitude *= np.isin(np.arange(net.elements), net.ports.inputs)
         scales = Scales(net)
         self.threshold = float(read_threshold(net, scales, threshold)[self.output])
+        # A start that is further out than the state usually is would shorten the step.
+        self._core = None if scales.functions is None else scales.region.core
         if two_state and threshold is None and not scales.wells()[self.output]:
             raise ValueError(
                 f"Element {self.output} has no well on each side of zero. Pass two_state=False to "
                 "read its state, or a threshold."
             )
 
-    def measure(self, diffusion: Any, dt: float | None, progress: bool) -> Response:
+    def measure(self, diffusion: ArrayLike | None, dt: float | None, progress: bool) -> Response:
         """Run each noise in turn."""
         net, size = self.net, self.net.elements
         diffusion = net.diffusion.abs()[None] if diffusion is None else diffusion
@@ -83,9 +147,7 @@ class Drive:
             noises, snr, error, amplitude, frequencies, spectrum, times, density, switches
         )
 
-    def _measure_one(
-        self, net: NetworkEquation, dt: float | None, progress: bool
-    ) -> tuple[Any, ...]:
+    def _measure_one(self, net: NetworkEquation, dt: float | None, progress: bool) -> _Measurement:
         signal, stays = self._record(net, dt, progress)
         duration, line = self.periods * self.period, self.periods
         waves = np.fft.rfft(signal - signal.mean(), axis=0) / len(signal)
@@ -106,12 +168,14 @@ class Drive:
                 error = math.sqrt(spread) / background
         counts = stays[1:-1].reshape(_LONGEST_STAY * _POINTS, -1).sum(1)
         density = counts / max(1, stays.sum()) * _POINTS / self.period
-        return snr, error, 2 * abs(mean), spectrum, density, stays.sum()
+        return _Measurement(snr, error, 2 * abs(mean), spectrum, density, stays.sum())
 
     def _record(
         self, net: NetworkEquation, dt: float | None, progress: bool
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the output, (points, paths), and the count of stays of each length in samples."""
+        from noisytorch.dynamics.simulation.run import Run
+
         merged = max(1, math.ceil(self.period / (_POINTS * _STEPS * (dt or net.default_step()))))
         samples, skipped = _POINTS * merged, self.periods // 4
         count = samples * (skipped + self.periods)
@@ -120,19 +184,22 @@ class Drive:
         wave = np.sin(2 * np.pi * (np.arange(count + 1) + 0.5) / samples)[:, None] * self.amplitude
         y0 = random_wells(net, net.bias.new_zeros(1, net.elements), self.paths)[1][0]
         ts = np.arange(count + 1) * (self.period / samples)
-        if net.custom_terms():  # A start that is further out would shorten the step.
-            core = checks.as_tensor("core", Scales(net).region.core, y0.dtype, y0.device)
+        if self._core is not None:
+            core = checks.as_tensor("core", self._core, y0.dtype, y0.device)
             y0 = y0.clamp(-core[0], core[1])
         run = Run(net, ts, y0, None, wave, 1, dt, "heun")
         points, stays = run.complete(lambda run: self._follow(run, merged, progress))
         return points[skipped * _POINTS :], stays
 
-    def _follow(self, run: Run, merged: int, progress: bool) -> tuple[np.ndarray, np.ndarray]:
+    def _follow(self, run: "Run", merged: int, progress: bool) -> tuple[np.ndarray, np.ndarray]:
+        from noisytorch._kernels.sde.step import follow_wells
+        from noisytorch.dynamics.simulation.paths import stream_states
+
         samples = _POINTS * merged
         wells = np.where(checks.to_numpy(run.terms.y0[:, self.output]) < 0, -1.0, 1.0)
         ages, stays = np.full(self.paths, -(2**62)), np.zeros(_LONGEST_STAY * samples + 2, np.int64)
         points, left = [], np.empty((0, self.paths), np.float32)
-        for states in stretches(run, progress):
+        for states in stream_states(run, progress):
             y = checks.to_numpy(states[..., self.output])
             read = y if self.two_state else y.copy()
             follow_wells(read, self.threshold, wells, ages, stays)

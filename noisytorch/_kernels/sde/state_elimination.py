@@ -1,7 +1,6 @@
 """The stationary law of a Markov chain whose rates span more than a float can."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +14,7 @@ def _log_add(a: float, b: float) -> float:
 
 
 @kernel
-def remove_state(rates: Any, fastest: Any, order: Any, count: int) -> float:
+def remove_state(rates: np.ndarray, fastest: np.ndarray, order: np.ndarray, count: int) -> float:
     """Remove the shortest-lived of the first `count` states, and reroute the flow through it.
 
     This is one step of Grassmann, Taksar and Heyman's elimination, in logs. `rates` is a matrix

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, fields, replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,11 +11,11 @@ from noisytorch._display import Table, Tabular, listing
 from noisytorch.dynamics import checks
 from noisytorch.dynamics.circuits.values import CircuitValues
 from noisytorch.dynamics.gates.answers import answer_time, reliability
-from noisytorch.dynamics.gates.tables import read_table
+from noisytorch.dynamics.gates.tables import BitTable, read_table
 from noisytorch.dynamics.network import BistableNetwork
 from noisytorch.dynamics.ports import Ports
 from noisytorch.dynamics.printing import with_progress
-from noisytorch.dynamics.simulation.sampling import standard_error
+from noisytorch.dynamics.simulation.gate_sampling import standard_error
 
 Chip = CircuitValues | BistableNetwork
 _NETWORK_ONLY = ("coupling", "bias", "decay", "diffusion")
@@ -134,7 +133,7 @@ class Yield(Tabular):
 
 def mismatch_yield(
     circuit: Chip,
-    table: Any,
+    table: BitTable,
     mismatch: Mismatch,
     *,
     chips: int = 200,
@@ -163,7 +162,7 @@ def mismatch_yield(
     chips = check_count("chips", chips, 1, MOST_DRAWS)
     probability = checks.as_probability("probability", probability)
     if time is None:
-        net, method = _judged(circuit)
+        net, method = _network_and_method(circuit)
         time = 2 * answer_time(net, table, probability, method=method, paths=512)
         if time == math.inf:
             raise ValueError(
@@ -177,16 +176,16 @@ def mismatch_yield(
     return Yield(drawn, torch.tensor(works), time)
 
 
-def _judged(chip: Chip, time_unit: float = 1.0) -> tuple[BistableNetwork, str]:
+def _network_and_method(chip: Chip, time_unit: float = 1.0) -> tuple[BistableNetwork, str]:
     """Return a chip's network, and the method for it."""
     if isinstance(chip, BistableNetwork):
         return chip, "auto"
     return chip.to_network(time_unit), "simulation"
 
 
-def _works(chip: Chip, table: Any, time: float, probability: float) -> bool:
+def _works(chip: Chip, table: BitTable, time: float, probability: float) -> bool:
     """Simulate more paths only while the verdict is in doubt."""
-    (net, method), variance = _judged(chip, time), probability * (1 - probability)
+    (net, method), variance = _network_and_method(chip, time), probability * (1 - probability)
     if net is not chip:  # In this unit of time, float32 holds every value.
         net, time = net.float(), 1.0
     for rounds in (1, 8, 64):

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
@@ -63,7 +62,7 @@ class Functions:
         assert function is not None
         state = torch.from_numpy(y.astype("f8" if dtype == torch.float64 else "f4"))
         try:
-            result: Any = function(state.to(self._like.device))
+            result = function(state.to(self._like.device))
         except Exception as error:
             raise TypeError(
                 f"{name} must be a torch function of one tensor, such as lambda y: y - y**3. On a "

@@ -51,14 +51,14 @@ def states_at(net: NetworkEquation, inputs: Tensor, y0: Tensor, ts: np.ndarray) 
     return net.simulate(np.append(0, ts), y0=y0.flatten(0, 1), inputs=drive)[1:].view(-1, *y0.shape)
 
 
-def read(states: Tensor, outputs: tuple[int, ...]) -> Tensor:
+def read_outputs(states: Tensor, outputs: tuple[int, ...]) -> Tensor:
     """Whether each output is TRUE in states shaped (..., elements)."""
     return states[..., torch.tensor(outputs)] > 0
 
 
 def share_true(net: NetworkEquation, states: Tensor) -> Tensor:
     """P(true), (rows, outputs), from states shaped (rows, paths, elements)."""
-    return read(states, net.outputs).cpu().double().mean(1)
+    return read_outputs(states, net.outputs).cpu().double().mean(1)
 
 
 class Settling(NamedTuple):
@@ -85,10 +85,10 @@ def settle(net: NetworkEquation, inputs: Tensor, paths: int, time: float | None)
         shares[now], frozen = share_true(net, y), noiseless and torch.allclose(y, last)
         before, means = means, y.sign().mean(1)
         wells = y.sign() - means[:, None]
-        own, felt = (wells * start).mean(1), wells[..., outputs].mT @ start / paths
+        own, passed_on = (wells * start).mean(1), wells[..., outputs].mT @ start / paths
         # A memory too faint to detect at half this time has by now faded to its square.
         still = forgot & ((means - before).abs().amax(1) < math.sqrt(2) * chance)
-        forgot = torch.maximum(own.abs().amax(1), felt.abs().amax((1, 2))) < chance
+        forgot = torch.maximum(own.abs().amax(1), passed_on.abs().amax((1, 2))) < chance
         settled = torch.where((still & forgot).cpu(), settled.clamp(max=now), settled)
     return Settling(shares, now, settled, frozen)
 
@@ -123,7 +123,7 @@ def worst_case(
         shares = []
         for block in torch.arange(rows).split(max(1, 4096 // (y0.shape[1] * repeats))):
             states = states_at(net, inputs[block], y0[block].repeat_interleave(repeats, 1), times)
-            bits = read(states, outputs).cpu().unflatten(2, (-1, repeats))
+            bits = read_outputs(states, outputs).cpu().unflatten(2, (-1, repeats))
             shares.append((bits == wanted[block, None, None]).all(-1).double().mean(-1))
         return torch.cat(shares, 1)
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from noisytorch.dynamics import checks
 from noisytorch.dynamics.equation import NetworkEquation
 from noisytorch.dynamics.printing import with_progress
-from noisytorch.dynamics.simulation import sampling
+from noisytorch.dynamics.simulation import gate_sampling
 
 PATHS = 2048
 
@@ -36,7 +36,7 @@ def corrected(shares: Tensor, first: int, seen: Tensor) -> Tensor:
     values, seen = shares.detach().clone(), seen.detach()
     part = values[first : first + len(seen)]
     part.copy_(
-        torch.where((part - seen).abs() > 3 * sampling.standard_error(seen, PATHS), seen, part)
+        torch.where((part - seen).abs() > 3 * gate_sampling.standard_error(seen, PATHS), seen, part)
     )
     return values + (shares - shares.detach())
 
@@ -61,7 +61,7 @@ class EarlyTimes:
             inputs, start = self._inputs[row], y0[row % len(y0)]
             either = (2 * torch.randint(2, (PATHS, size)) - 1) * self._place
             starts = torch.where(start == 0, either, start).to(inputs)
-            states = sampling.states_at(self._net, inputs[None], starts[None], ts)[:, 0]
+            states = gate_sampling.states_at(self._net, inputs[None], starts[None], ts)[:, 0]
             index = ((states > 0).cpu() * bits).sum(-1)
             counts = torch.zeros(len(ts), 2**size, dtype=torch.int64)
             shares.append(counts.scatter_add_(1, index, torch.ones_like(index)).double() / PATHS)
@@ -70,11 +70,13 @@ class EarlyTimes:
     @_repeatably()
     def worst_case(self, wanted: Tensor, ts: np.ndarray, outputs: tuple[int, ...]) -> Tensor:
         """As `JumpModel.worst_case`."""
-        return sampling.worst_case(self._net, self._inputs, wanted, ts, PATHS, outputs, self._place)
+        return gate_sampling.worst_case(
+            self._net, self._inputs, wanted, ts, PATHS, outputs, self._place
+        )
 
     def time_to(
         self, wanted: Tensor, probability: float, outputs: tuple[int, ...], end: float
     ) -> Tensor:
         """As `JumpModel.time_to`, but infinite for a row that is not there by `end`."""
         worst = partial(self.worst_case, wanted, outputs=outputs)
-        return sampling.first_times(worst, probability, end / 64, end)
+        return gate_sampling.first_times(worst, probability, end / 64, end)
