@@ -126,6 +126,8 @@ def as_times(name: str, value: ArrayLike) -> np.ndarray:
 
 def as_number(name: str, value: ArrayLike) -> float:
     """Return one positive number."""
+    if type(value) is float and 0 < value < math.inf:  # A short run is mostly such checks.
+        return value
     array = as_array(name, value)
     if array.size != 1:
         raise ValueError(f"{name} must be a single number, but has shape {array.shape}.")

@@ -73,8 +73,9 @@ class Run:
         own = [tensor.to(self.dtype) for tensor in (net.coupling, net.decay, net.diffusion)]
         terms = Terms._make([y0.expand(paths, -1), *own, net.bias + inputs, waveform])
 
-        self.own_terms, self.scales = net.own_terms(), Scales(net, terms.bias, waveform, y0)
+        self.scales = Scales(net, terms.bias, waveform, y0)
         self.control = StepControl(net, self.scales, self.ts, dt, method)
+        self.own_terms = self.control.own_terms
         self.key = int(torch.randint(2**62, (), device="cpu"))
         self._lay_out(terms)
 

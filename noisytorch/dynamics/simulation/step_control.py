@@ -30,19 +30,20 @@ class StepControl:
     Attributes:
         grid: The steps.
         steps: How many there are.
+        own_terms: Those that a subclass has replaced.
         due: The counts of steps after which `inspect` wants the states.
     """
 
     def __init__(
         self, net: NetworkEquation, scales: Scales, ts: np.ndarray, dt: float | None, method: str
     ) -> None:
-        self._net, self._scales, self._ts, self._is_own = net, scales, ts, bool(net.own_terms())
+        self._net, self._scales, self._ts, self.own_terms = net, scales, ts, net.own_terms()
         self._dt = None if dt is None else as_number("dt", dt)
         self._run = (method, float(ts[-1] - ts[0]) or math.inf)
         self._restarts = self._late_losses = 0
         self.due: list[int] = []
         self._lay(self._dt or scales.step(*self._run))
-        if self._dt and self.steps and not self._is_own:
+        if self._dt and self.steps and not self.own_terms:
             self._require_stable(scales.stable_step(self._step, *self._run))
 
     def _lay(self, dt: float) -> None:
@@ -67,13 +68,11 @@ class StepControl:
     def plan_checks(self) -> list[int]:
         """Return `due` for an attempt. It is empty where the step holds for every likely state."""
         if self._dt or not self.steps:  # The user's step is checked once, where that adds little.
-            is_cheap = self._is_own and self._net.elements <= min(
-                subclasses.MAX_ELEMENTS, self.steps
-            )
-            return [self.steps] if is_cheap else []
-        if not self._is_own and (self._scales.functions is None or self._scales.region.is_bound):
+            is_cheap = self._net.elements <= min(subclasses.MAX_ELEMENTS, self.steps)
+            return [self.steps] if self.own_terms and is_cheap else []
+        if not self.own_terms and (self._scales.functions is None or self._scales.region.is_bound):
             return []
-        counts = [0, 4] if self._is_own else [_EARLY]
+        counts = [0, 4] if self.own_terms else [_EARLY]
         longest = max(256, self.steps // (8 * ALIGNMENT) * ALIGNMENT)
         while counts[-1] < self.steps:
             counts.append(min(4 * counts[-1], counts[-1] + longest))
@@ -89,7 +88,7 @@ class StepControl:
             spectra = subclasses.own_modes(self._net, time, y, step)
             self._require_stable(max(stable_step(modes, *self._run, step) for modes in spectra))
             return
-        if self._is_own:
+        if self.own_terms:
             needed = subclasses.own_step(self._net, time, y, step, *self._run)
         else:
             needed = self._scales.step_at(y, step, *self._run)
