@@ -1,7 +1,6 @@
 """What `fit_noise` returns."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -10,9 +9,11 @@ from noisytorch.fitting.misfits import Curve
 from noisytorch.noise.law import NoiseLaw
 from noisytorch.noise.laws.gaussian import Noise
 from noisytorch.noise.laws.mismatch import Mismatch
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from noisytorch.running.reports import (
+    Axes,
+    Figure,
+    new_figure,
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -70,22 +71,17 @@ class NoiseFit(Tabular):
             fixed = f"Fixed gains have a std of {found.gain:.2g}, and offsets {found.offset:.2g}."
         return Table("", rows, [fixed, unit, *self.notes])
 
-    def plot(self) -> "Figure":
+    def plot(self) -> Figure:
         """Draw the measured stds, with 95% error bars, over the fitted ones; return the figure."""
-        import matplotlib.pyplot as plt
-
-        count = len(self._curves)
-        figure, axes = plt.subplots(
-            1, count, figsize=(4.5 * count, 3.4), layout="constrained", squeeze=False
-        )
-        for panel, curve in zip(axes[0], self._curves, strict=True):
+        figure, panels = new_figure((4.5 * len(self._curves), 3.4), len(self._curves))
+        for panel, curve in zip(panels, self._curves, strict=True):
             _draw(panel, curve, self._unit)
         if self.misfits:
             figure.suptitle("The noise model does not fit these data", color="C3")
         return figure
 
 
-def _draw(panel: Any, curve: Curve, unit: float) -> None:
+def _draw(panel: Axes, curve: Curve, unit: float) -> None:
     from scipy.special import chdtri
 
     signal, std = unit * curve.signal, unit * np.sqrt(curve.observed)

@@ -16,6 +16,7 @@ from noisytorch.convert.sites import changed, watching
 from noisytorch.convert.slots import Slot, slots
 from noisytorch.nn.linear import NoisyLinear
 from noisytorch.noise.site import NeuronNoise
+from noisytorch.noise.source import Source
 from noisytorch.noise.timeline import Setting
 from noisytorch.running.flow import DataFlow, Labels, tensors_in
 from noisytorch.running.inputs import Arguments
@@ -49,16 +50,16 @@ def ends_by_structure(model: nn.Module) -> Ends | None:
     steps = _steps(model, sites)
     if steps is None:
         return None
-    at = [index for index, step in enumerate(steps) if isinstance(step, Slot)]
-    mixed = any(fan_in > 1 for fan_in in steps[: at[0]])
-    last = steps[at[-1]]  # A shared layer may have run earlier too, as a hidden one.
+    first, last = (next(s for s in order if isinstance(s, Slot)) for order in (steps, steps[::-1]))
+    mixed = any(isinstance(step, int) and step > 1 for step in steps[: steps.index(first)])
+    # A shared layer may have run earlier too, as a hidden one.
     weighted = any(isinstance(step, int) for step in steps[steps.index(last) :])
-    return Ends(steps[at[0]], last, mixed, weighted, fed_back=False)
+    return Ends(first, last, mixed, weighted, fed_back=False)
 
 
-def _steps(model: nn.Module, sites: dict[tuple[nn.Module, str], Slot]) -> list[Any] | None:
+def _steps(model: nn.Module, sites: dict[tuple[nn.Module, str], Slot]) -> list[Slot | int] | None:
     """Return the sites, and the fan-in of each weight layer, in the order of their calls."""
-    steps = []
+    steps: list[Slot | int] = []
     open_modules: list[tuple[str, nn.Module]] = []  # The modules around the present one.
 
     def own(module: nn.Module, *places: str) -> list[Slot]:
@@ -71,7 +72,7 @@ def _steps(model: nn.Module, sites: dict[tuple[nn.Module, str], Slot]) -> list[A
             return None
         steps += own(module, BEFORE)
         if WEIGHT_LAYERS(name, module):
-            steps.append(module.weight[0].numel())  # type: ignore[index,arg-type]
+            steps.append(module.weight[0].numel())  # type: ignore[index]
         open_modules.append((name and f"{name}.", module))
     return steps + [s for _, module in open_modules[::-1] for s in own(module, BUILT_IN, AFTER)]
 
@@ -128,11 +129,11 @@ _MIXED = "mixed"
 class _Trace(DataFlow):
     """Labels each tensor with the sites upstream of it, and with whether weights have mixed it."""
 
-    def __init__(self, every: dict[Any, Slot]) -> None:
+    def __init__(self, every: dict[Source, Slot]) -> None:
         super().__init__()
         self.every = every
         self.calls: list[tuple[Slot, Labels]] = []
-        self.weighted: set[Any] = set()
+        self.weighted: Labels = frozenset()
         self._passing: Slot | None = None
 
     def pass_site(self, site: NeuronNoise, signal: Tensor) -> Tensor:

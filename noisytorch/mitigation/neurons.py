@@ -2,8 +2,10 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,19 +13,16 @@ from torch.nn import functional as F
 
 from noisytorch.convert.layers.kinds import WEIGHT_LAYERS, walk
 from noisytorch.convert.places import AFTER, BUILT_IN, STEP
-from noisytorch.convert.sites import watching
-from noisytorch.convert.slots import Slot, slots
-from noisytorch.devices.ranges.peaks import robust_peak, sample_peaks
+from noisytorch.convert.slots import Slot
+from noisytorch.devices.ranges.peaks import collect_peaks, robust_peak
 from noisytorch.nn.linear import NoisyLinear
-from noisytorch.noise.site import NeuronNoise
 from noisytorch.running.inputs import Arguments
 from noisytorch.running.runner import Runner
-from noisytorch.running.sample_axes import batch_is_second
 
 _UNBOUNDED, _TANH, _RELU = (-math.inf, math.inf), (-1.0, 1.0), (0.0, math.inf)
-_BOUNDS: dict[tuple[float, float], tuple[Any, ...]] = {
-    _TANH: (nn.Tanh, nn.Softsign, torch.tanh, F.tanh, "tanh"),
-    _RELU: (nn.ReLU, nn.Softplus, torch.relu, F.relu, F.softplus, "relu"),
+_BOUNDS: dict[tuple[float, float], tuple[Callable[..., Tensor | nn.Module], ...]] = {
+    _TANH: (nn.Tanh, nn.Softsign, torch.tanh, F.tanh),
+    _RELU: (nn.ReLU, nn.Softplus, torch.relu, F.relu, F.softplus),
     (0.0, 1.0): (nn.Sigmoid, nn.Hardsigmoid, nn.Softmax, torch.sigmoid, F.sigmoid),
     (-math.inf, 0.0): (nn.LogSigmoid, nn.LogSoftmax, F.logsigmoid),
 }
@@ -47,59 +46,43 @@ class NeuronCount(NamedTuple):
     peak: float
 
 
-def count_neurons(runner: Runner, arguments: Arguments) -> dict[NeuronNoise, NeuronCount]:
+def count_neurons(runner: Runner, arguments: Arguments) -> dict[Slot, NeuronCount]:
     """Run the model once on ideal hardware, and describe each site that saw a signal."""
-    every = {slot.source: slot for slot in slots(runner.model)}
-    watcher = _Watcher(every, batch_is_second(runner.model))
-    with ExitStack() as stack, torch.no_grad(), watching(every, watcher):
+    widths: dict[Slot, dict[nn.Module | None, int]] = defaultdict(dict)
+    ran: list[nn.Module | None] = [None]  # The weight layers so far.
+
+    def note(slot: Slot, signal: Tensor) -> None:
+        if not slot.is_site:
+            return
+        if signal.is_complex():
+            raise TypeError(
+                f'The signal at "{slot.name}" is complex, and cannot be planned for. Set the '
+                "site's redundancy yourself, as in site.redundancy = nt.Redundancy(copies=4)."
+            )
+        is_own = slot.place != slot.kind or WEIGHT_LAYERS(slot.name, slot.host)
+        # An activation module that follows several weight layers stands for a layer each time.
+        feeder, shape = slot.host if is_own else ran[-1], signal.shape or (1,)
+        width = math.prod(shape[dim] for dim in slot.source.dims(shape))
+        widths[slot][feeder] = max(width, widths[slot].get(feeder, 0))
+
+    args, kwargs = arguments.copy()
+    with ExitStack() as stack:
         for layer in {module for name, module in walk(runner.model) if WEIGHT_LAYERS(name, module)}:
-            stack.enter_context(layer.register_forward_hook(watcher.note_layer))
-        arguments.call(runner.model)
-    runner.rewind()
-    return {site: watcher.count(site) for site in watcher.widths}
+            stack.enter_context(layer.register_forward_hook(lambda layer, *_: ran.append(layer)))
+        peaks = collect_peaks(runner, [partial(runner.model, *args, **kwargs)], note)
+    return {slot: _count(slot, own, peaks[slot]) for slot, own in widths.items()}
 
 
-class _Watcher:
-    def __init__(self, every: dict[Any, Slot], batch_second: bool) -> None:
-        self.every, self.batch_second = every, batch_second
-        self.widths: dict[NeuronNoise, dict[nn.Module | None, int]] = defaultdict(dict)
-        self.peaks: dict[NeuronNoise, list[Tensor]] = defaultdict(list)
-        self.latest: nn.Module | None = None
-
-    def note_layer(self, layer: nn.Module, *_: Any) -> None:
-        self.latest = layer
-
-    def __call__(self, site: NeuronNoise, signal: Tensor) -> Tensor:
-        slot = self.every[site]
-        if slot.is_site and signal.numel():
-            if signal.is_complex():
-                raise TypeError(
-                    f'The signal at "{slot.name}" is complex, and cannot be planned for. Set the '
-                    "site's redundancy yourself, as in site.redundancy = nt.Redundancy(copies=4)."
-                )
-            is_own = slot.place != slot.kind or WEIGHT_LAYERS(slot.name, slot.host)
-            # An activation module that follows several weight layers stands for a layer each time.
-            feeder = slot.host if is_own else self.latest
-            shape = signal.shape or (1,)
-            width = math.prod(shape[dim] for dim in site.dims(shape))
-            self.widths[site][feeder] = max(width, self.widths[site].get(feeder, 0))
-            sides = (signal.clamp(max=0), signal.clamp(min=0))
-            peaks = [sample_peaks(site, side, self.batch_second) for side in sides]
-            self.peaks[site].append(torch.stack(peaks))
-        return signal
-
-    def count(self, site: NeuronNoise) -> NeuronCount:
-        slot, widths = self.every[site], self.widths[site]
-        # In a loop, an input site follows no layer at the first step and the last layer after it.
-        sizes = [width for feeder, width in widths.items() if feeder is not None] or [widths[None]]
-        if slot.place == STEP:
-            layer: Any = slot.host
-            sizes *= layer.num_layers * (1 + layer.bidirectional)
-        below, above = torch.cat(self.peaks[site], 1)
-        if not (below.isfinite().all() and above.isfinite().all()):
-            raise ValueError(f'The signal is NaN or infinite at "{slot.name}". Check the inputs.')
-        peak = max(robust_peak(above), -robust_peak(below), key=abs)
-        return NeuronCount(sum(sizes), len(sizes), -float(below.max()), float(above.max()), peak)
+def _count(slot: Slot, widths: dict[nn.Module | None, int], peaks: Tensor) -> NeuronCount:
+    # In a loop, an input site follows no layer at the first step and the last layer after it.
+    sizes = [width for feeder, width in widths.items() if feeder is not None] or [widths[None]]
+    if slot.place == STEP and isinstance(slot.host, nn.RNNBase):
+        sizes *= slot.host.num_layers * (1 + slot.host.bidirectional)
+    if not peaks.isfinite().all():
+        raise ValueError(f'The signal is NaN or infinite at "{slot.name}". Check the inputs.')
+    below, above = peaks.T
+    peak = max(robust_peak(above), -robust_peak(below), key=abs)
+    return NeuronCount(sum(sizes), len(sizes), -float(below.max()), float(above.max()), peak)
 
 
 def reach(slot: Slot, count: NeuronCount | None) -> tuple[float, float]:
@@ -118,12 +101,12 @@ def best_pilot_level(slot: Slot, count: NeuronCount | None) -> float:
 def _activation_bounds(slot: Slot) -> tuple[float, float]:
     if slot.place not in (AFTER, STEP, BUILT_IN):
         return _UNBOUNDED
-    neuron: Any = slot.host.activation if isinstance(slot.host, NoisyLinear) else slot.host
+    neuron = slot.host.activation if isinstance(slot.host, NoisyLinear) else slot.host
     if isinstance(neuron, nn.Hardtanh):  # ReLU6 too.
         return neuron.min_val, neuron.max_val
     if isinstance(neuron, nn.GRU | nn.GRUCell | nn.LSTM | nn.LSTMCell):
         return _UNBOUNDED if getattr(neuron, "proj_size", 0) else _TANH
     if isinstance(neuron, nn.RNN | nn.RNNCell):
-        neuron = neuron.nonlinearity
+        return _RELU if neuron.nonlinearity == "relu" else _TANH
     kinds = type(neuron).__mro__ if isinstance(neuron, nn.Module) else (neuron,)
     return next((b for b, known in _BOUNDS.items() if any(k in known for k in kinds)), _UNBOUNDED)

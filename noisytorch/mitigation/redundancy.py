@@ -59,12 +59,12 @@ def mitigate(
                 seen = count_neurons(runner, as_arguments(model, inputs))
         levels = {slot: None for slot in chosen if not slot.source.dormant}
         for slot in levels:
-            if seen is not None and slot.source not in seen:
+            if seen is not None and slot not in seen:
                 raise ValueError(
                     f'The site "{slot.name}" saw no signal from these inputs, so its pilots have '
                     "no level. Leave it out of sites, or use other inputs."
                 )
-            levels[slot] = _pilot_level(slot, wanted, None if seen is None else seen[slot.source])
+            levels[slot] = _pilot_level(slot, wanted, None if seen is None else seen[slot])
     elif pilot_level is not None:
         raise ValueError("pilot_level is given, but there are no pilots. Pass pilots= too.")
     new = {

@@ -14,9 +14,12 @@ from noisytorch.convert.select import Selector
 from noisytorch.convert.sites import select_sites
 from noisytorch.convert.slots import Slot, slots
 from noisytorch.convert.wrapper import Wrapper
+from noisytorch.devices.array import CellState
+from noisytorch.devices.tiles.array import TileState
 from noisytorch.mitigation.ends import Ends, ends_by_running, ends_by_structure
 from noisytorch.noise.laws.gaussian import Noise
 from noisytorch.noise.settings import Redundancy
+from noisytorch.noise.site_state import SiteState
 from noisytorch.noise.timeline import Block, Change, Timeline
 from noisytorch.running.inputs import Arguments, as_arguments
 
@@ -98,16 +101,16 @@ class _SiteWrapper(Wrapper):
 class _AtLeast:
     copies: int
 
-    def __call__(self, state: Any) -> Any:
+    def __call__(self, state: SiteState) -> SiteState:
         copies = max(self.copies, state.redundancy.copies)
         return state._replace(redundancy=replace(state.redundancy, copies=copies))
 
 
-def _without_noise(state: Any) -> Any:
+def _without_noise(state: SiteState) -> SiteState:
     return state._replace(noise=Noise(), redundancy=Redundancy())
 
 
-def _without_range(state: Any) -> Any:
+def _without_range(state: SiteState) -> SiteState:
     return _without_noise(state)._replace(range=None, missed_calibration=False)
 
 
@@ -222,5 +225,5 @@ class NoiselessReadout(_SiteWrapper):
         return "digital=True, " * self.digital
 
 
-def _made_digital(state: Any) -> Any:
+def _made_digital(state: CellState | TileState) -> CellState | TileState:
     return state.made_digital()

@@ -2,16 +2,18 @@
 
 import itertools
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from noisytorch._display import Table
 from noisytorch.noise.laws.gaussian import KINDS
+from noisytorch.running.reports import (
+    Axes,
+    Figure,
+    add_shares,
+    figure_and_axes,
+    first_rows,
+)
 from noisytorch.snr.moments import relative_error
 from noisytorch.snr.report import SNRReport
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
 _MOST_SITES = 12
 _USUAL_KINDS = (*KINDS, "rounding", "programming", "read", "stuck", "drift", "other")
@@ -57,14 +59,14 @@ class Prediction(SNRReport):
             )
         return " ".join(notes)
 
-    def plot(self, ax: "Axes | None" = None) -> "Figure":
+    def plot(self, ax: Axes | None = None) -> Figure:
         """Draw the budget, as one bar for each site, and return the figure."""
         from matplotlib import pyplot as plt
         from matplotlib.ticker import PercentFormatter
 
         rows = self._rows()
         size = (7, 1.8 + 0.28 * len(rows))
-        ax = ax or plt.subplots(figsize=size, layout="constrained")[1]
+        figure, ax = figure_and_axes(ax, size)
         ends = [0.0] * len(rows)
         spare = itertools.cycle(plt.get_cmap("Set2")(range(8)))
         for kind in self._kinds():
@@ -82,9 +84,9 @@ class Prediction(SNRReport):
         if rows:
             for text in ax.legend(fontsize="small", loc=2, bbox_to_anchor=(1, 1)).get_texts():
                 text.set_parse_math(False)
-        return ax.get_figure(root=True)  # type: ignore[return-value]
+        return figure
 
-    def plot_snr(self, ax: "Axes | None" = None) -> "Figure":
+    def plot_snr(self, ax: Axes | None = None) -> Figure:
         """Draw each output's SNR against its signal, and return the figure."""
         return super().plot(ax)
 
@@ -95,12 +97,9 @@ class Prediction(SNRReport):
     def _rows(self) -> list[tuple[str, dict[str, float]]]:
         if self.budget is None:
             raise ValueError("This prediction has no budget. Make it without budget=False.")
-        rows = [(site or "(model)", kinds) for site, kinds in self.budget.items()]
-        if len(rows) <= _MOST_SITES:
-            return rows
-        rest = rows[_MOST_SITES - 1 :]
-        summed = {kind: sum(kinds.get(kind, 0.0) for _, kinds in rest) for kind in self._kinds()}
-        return [*rows[: _MOST_SITES - 1], (f"({len(rest)} more sites)", summed)]
+        rows = {site or "(model)": kinds for site, kinds in self.budget.items()}
+        most = _MOST_SITES - (len(rows) > _MOST_SITES)
+        return first_rows(rows, most, add_shares, "({} more sites)")
 
     def _budget_table(self) -> Table:
         if self.budget_error is None:

@@ -1,29 +1,30 @@
 """The result of an SNR analysis."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from noisytorch._checks import check_count
-from noisytorch._display import Table, Tabular
-from noisytorch.noise.chip import describe_chips
+from noisytorch._display import Table
 from noisytorch.noise.layout import check_dims_fit
+from noisytorch.running.reports import (
+    Axes,
+    ChipReport,
+    Figure,
+    figure_and_axes,
+)
 from noisytorch.snr.moments import Figures, difference
 from noisytorch.snr.sampler import Sampler
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
 _MOST_ROWS = 10
 _MOST_POINTS = 5000
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class SNRReport(Tabular):
+class SNRReport(ChipReport):
     """What noise does to each output. Tensors have the output's shape and units.
 
     Attributes:
@@ -47,8 +48,6 @@ class SNRReport(Tabular):
     std_error: Tensor
     method: str
     passes: int
-    chips: str | None
-    ages: tuple[float, ...]
 
     @classmethod
     def of(cls, sampler: Sampler, estimate: Figures, **fields: Any) -> Self:
@@ -100,22 +99,19 @@ class SNRReport(Tabular):
         signal = (mean.var(dim, correction=0) - error.square().mean(dim)).clamp(min=0)
         return torch.where(signal == 0, 0.0, signal / std.square().mean(dim)).sqrt()
 
-    def plot(self, ax: "Axes | None" = None) -> "Figure":
+    def plot(self, ax: Axes | None = None) -> Figure:
         """Draw each output's SNR against its signal, and return the figure."""
-        from matplotlib import pyplot as plt
-
-        ax = ax or plt.subplots(figsize=(5, 3.5), layout="constrained")[1]
+        figure, ax = figure_and_axes(ax)
         signal, snr = (x.flatten().cpu() for x in ((self.mean - self.reference).abs(), self.snr))
         shown = signal.argsort()[:: max(1, len(signal) // _MOST_POINTS)]
         ax.plot(signal[shown], snr[shown], "o", markersize=4 if len(shown) < 200 else 1.5)
         ax.set(xlabel="Signal, |mean - baseline|", ylabel="SNR", title=self._title())
         ax.set_ylim(bottom=0)
-        return ax.get_figure(root=True)  # type: ignore[return-value]
+        return figure
 
     def _title(self) -> str:
         passes = f", {self.passes} passes" if self.method != "exact" else ""
-        chips = f", {describe_chips(self.chips, self.ages)}" if self.chips else ""
-        return f"SNR ({self.method}{passes}{chips})"
+        return f"SNR ({self._with_chips(self.method + passes)})"
 
     def table(self) -> Table:
         count = self.mean.numel()

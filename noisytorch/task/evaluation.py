@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -13,12 +12,14 @@ from noisytorch._display import Table, Tabular, duration
 from noisytorch._interrupts import holding_interrupts
 from noisytorch.devices.weights import ages_of, checked_ages
 from noisytorch.noise.draws import rank
+from noisytorch.running.error_bars import standard_error
 from noisytorch.running.ranks import await_ranks, gather, ranks
-from noisytorch.task.scoring import Metric, describe_baseline, mean_and_error, scoring
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
+from noisytorch.running.reports import (
+    Axes,
+    Figure,
+    figure_and_axes,
+)
+from noisytorch.task.scoring import Metric, describe_baseline, scoring
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -50,7 +51,7 @@ class Evaluation(Tabular):
     @property
     def error(self) -> Tensor:
         """The standard error of `mean`."""
-        return mean_and_error(self.values)[1] if self.values.shape[1] > 1 else self.std
+        return standard_error(self.values, 1)
 
     def yield_above(self, threshold: float) -> Tensor:
         """Return the share of chips whose metric is at least `threshold`, at each age."""
@@ -60,11 +61,9 @@ class Evaluation(Tabular):
         """The same for at most `threshold`, as for a loss."""
         return (self.values <= check_number("threshold", threshold)).double().mean(1)
 
-    def plot(self, ax: "Axes | None" = None, *, label: str | None = None) -> "Figure":
+    def plot(self, ax: Axes | None = None, *, label: str | None = None) -> Figure:
         """Draw each chip and their mean against age, with the clean value dotted."""
-        from matplotlib import pyplot as plt
-
-        ax = ax or plt.subplots(figsize=(5, 3.5), layout="constrained")[1]
+        figure, ax = figure_and_axes(ax)
         ages, order = torch.tensor(self.ages, device="cpu").sort()
         (line,) = ax.plot(ages, self.mean[order], "o-", markersize=4, label=label)
         ax.plot(ages, self.values[order], ".-", color=line.get_color(), alpha=0.2, linewidth=0.7)
@@ -76,7 +75,7 @@ class Evaluation(Tabular):
         ax.set(xlabel="Age (s)", ylabel=ax.get_ylabel() or "Metric")
         if label is not None:
             ax.legend()
-        return ax.get_figure(root=True)  # type: ignore[return-value]
+        return figure
 
     def table(self) -> Table:
         chips = self.values.shape[1]

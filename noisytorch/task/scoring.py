@@ -1,6 +1,5 @@
 """Score a model under seeded draws of its noise."""
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -58,11 +57,6 @@ def check_noise_ran(model: nn.Module) -> None:
     """After a noisy pass, raise if all of the noise is on matrices that multiplied no signal."""
     if all(slot.source.dormant for slot in slots(model)):
         raise ValueError("None of the model's noise ran. See audit(model, inputs).")
-
-
-def mean_and_error(scores: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the mean over the last dimension, and its standard error."""
-    return scores.mean(-1), scores.std(-1) / math.sqrt(scores.shape[-1])
 
 
 def describe_baseline(clean: float, is_given: bool) -> str:

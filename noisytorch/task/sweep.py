@@ -2,24 +2,25 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
 from noisytorch._checks import MOST_DRAWS, check_count, check_level
-from noisytorch._display import Table, Tabular
+from noisytorch._display import Table
 from noisytorch._interrupts import holding_interrupts
-from noisytorch.noise.chip import describe_chips
-from noisytorch.task.scoring import Metric, check_scales, describe_baseline, mean_and_error, scoring
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
+from noisytorch.running.error_bars import standard_error
+from noisytorch.running.reports import (
+    Axes,
+    ChipReport,
+    Figure,
+    figure_and_axes,
+)
+from noisytorch.task.scoring import Metric, check_scales, describe_baseline, scoring
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class NoiseSweep(Tabular):
+class NoiseSweep(ChipReport):
     """A metric at several scales of a model's noise. It prints as a table.
 
     Attributes:
@@ -34,30 +35,26 @@ class NoiseSweep(Tabular):
     scales: Tensor
     scores: Tensor
     clean: float
-    chips: str | None
-    ages: tuple[float, ...]
     clean_is_given: bool = False
 
     @property
     def mean(self) -> Tensor:
         """The mean over draws, shaped (scales,)."""
-        return mean_and_error(self.scores)[0]
+        return self.scores.mean(1)
 
     @property
     def error(self) -> Tensor:
         """The standard error of `mean`."""
-        return mean_and_error(self.scores)[1]
+        return standard_error(self.scores, 1)
 
     @property
     def std(self) -> Tensor:
         """The spread of single draws."""
         return self.scores.std(-1)
 
-    def plot(self, ax: "Axes | None" = None, *, label: str | None = None) -> "Figure":
+    def plot(self, ax: Axes | None = None, *, label: str | None = None) -> Figure:
         """Draw the mean with its standard error, and the clean value dotted. Return the figure."""
-        from matplotlib import pyplot as plt
-
-        ax = ax or plt.subplots(figsize=(5, 3.5), layout="constrained")[1]
+        figure, ax = figure_and_axes(ax)
         order = self.scales.argsort()
         x, y, error = (values[order].numpy() for values in (self.scales, self.mean, self.error))
         bars = ax.errorbar(x, y, error, marker="o", markersize=4, capsize=3, label=label)
@@ -67,11 +64,10 @@ class NoiseSweep(Tabular):
         ax.set(xlabel="Scale of the noise", ylabel=ax.get_ylabel() or "Metric")
         if label is not None:
             ax.legend()
-        return ax.get_figure(root=True)  # type: ignore[return-value]
+        return figure
 
     def table(self) -> Table:
-        chips = f" ({describe_chips(self.chips, self.ages)})" if self.chips else ""
-        draws = f"Metric over {self.scores.shape[1]} draws{chips}"
+        draws = self._with_chips(f"Metric over {self.scores.shape[1]} draws", "{} ({})")
         columns = torch.stack([self.scales, self.mean, self.error, self.std], 1).tolist()
         rows = [list(map(format, row, (".4g", ".4g", ".2g", ".2g"))) for row in columns]
         header = ("scale", "mean", "error", "std")
@@ -121,7 +117,7 @@ def noise_sweep(
         scores.new_tensor(checked),
         scores,
         scorer.clean,
-        scorer.chips,
-        scorer.ages,
         scorer.clean_is_given,
+        chips=scorer.chips,
+        ages=scorer.ages,
     )

@@ -4,8 +4,9 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 
 from noisytorch.convert.sites import noiseless
+from noisytorch.running.error_bars import standard_error
 from noisytorch.running.ranks import gather
-from noisytorch.task.scoring import mean_and_error, numbered_draw
+from noisytorch.task.scoring import numbered_draw
 from noisytorch.training.lightning_internals import repeating_evaluation
 
 SUFFIXES = ("_clean", "_noisy", "_noisy_error")
@@ -34,6 +35,6 @@ def log_error_bars(trainer: Trainer, model: LightningModule, draws: int) -> None
         rows = [[one[name] for one in own] for own in ranks if all(name in one for one in own)]
         if rows:
             scores = torch.tensor(rows, device="cpu").mean(0)
-            values = (scores[0], *mean_and_error(scores[1:]))
+            values = scores[0], scores[1:].mean(), standard_error(scores[1:])
             metrics |= {name + end: value for end, value in zip(SUFFIXES, values, strict=True)}
     model.log_dict(metrics, sync_dist=True, add_dataloader_idx=False)  # A name holds its index.

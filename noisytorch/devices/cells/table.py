@@ -3,7 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,9 +13,10 @@ from noisytorch._checks import check_positive
 from noisytorch._display import duration
 from noisytorch.devices.cells.model import CellDraw, CellModel
 from noisytorch.noise.constants import constant_like
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from noisytorch.running.reports import (
+    Figure,
+    new_figure,
+)
 
 _SCORES = np.linspace(-4, 4, 65)  # The standard normals at whose quantiles errors are kept.
 _FEWEST_READINGS, _READINGS_PER_LEVEL = 20, 200
@@ -113,11 +114,11 @@ class CellTable(CellModel):
         with torch.inference_mode(False):
             return [torch.from_numpy(table) for table in tables]
 
-    def plot(self) -> "Figure":
+    def plot(self) -> Figure:
         """Draw the error against the level, and its tails, at each age. Return the figure."""
         from matplotlib import pyplot as plt
 
-        figure, (by_level, tails) = plt.subplots(1, 2, figsize=(9, 3.5), layout="constrained")
+        figure, (by_level, tails) = new_figure((9, 3.5), panels=2)
         colours = plt.get_cmap("viridis")(np.linspace(0, 0.9, len(self.ages)))
         marks = np.searchsorted(_SCORES, [-1, 0, 1])
         for age, levels, own, colour in zip(

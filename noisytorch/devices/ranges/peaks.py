@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,45 +11,58 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from noisytorch.convert.sites import watching
-from noisytorch.convert.slots import Slot, slots
+from noisytorch.convert.slots import Slot
 from noisytorch.noise.site import NeuronNoise
 from noisytorch.running.flow import tensors_in
-from noisytorch.running.runner import evaluating
+from noisytorch.running.runner import Runner, evaluating
 from noisytorch.running.sample_axes import batch_is_second
 
 FEWEST_SAMPLES = 10  # Among fewer, none is a glitch.
 _RARE, _FENCE = 0.02, 30.0  # This share, or one, may be glitches, if over so many times the rest.
 
 
-def signal_peaks(model: nn.Module, calls: Iterable[partial[Any]]) -> dict[str, Tensor]:
-    """Make calls of the model on ideal hardware, and return each sample's peak at each site."""
-    peaks: dict[nn.Module, list[Tensor]] = defaultdict(list)
-    in_call: dict[nn.Module, list[Tensor]] = defaultdict(list)
-    batch_second = batch_is_second(model)
+def collect_peaks(
+    runner: Runner,
+    calls: Iterable[partial[Any]],
+    note: Callable[[Slot, Tensor], None] = lambda slot, signal: None,
+) -> dict[Slot, Tensor]:
+    """Make calls of a model on ideal hardware, and return each sample's peaks at each site.
+
+    They are shaped (samples, 2): how far it reaches below 0, and above. `note` sees each signal.
+    """
+    every, batch_second = {s.source: s for s in runner.slots}, batch_is_second(runner.model)
+    peaks: dict[Slot, list[Tensor]] = defaultdict(list)
+    in_call: dict[Slot, list[Tensor]] = defaultdict(list)
 
     def watch(site: NeuronNoise, signal: Tensor) -> Tensor:
         if signal.numel():
-            in_call[site].append(sample_peaks(site, signal, batch_second))
+            note(every[site], signal)
+            in_call[every[site]].append(_sample_peaks(site, signal, batch_second))
         return signal
 
-    every = [slot.source for slot in slots(model)]
-    with torch.no_grad(), evaluating(model) as runner, watching(every, watch):
+    with torch.no_grad(), watching(every, watch):
         for call in calls:
             call()
             runner.rewind()
             tensors = tensors_in((call.args, call.keywords))
             batch = len(tensors[0]) if tensors and tensors[0].ndim > 1 else 1
             while in_call:
-                source, parts = in_call.popitem()
-                peaks[source].append(_by_sample(parts, None if batch_second else batch))
-    return {_label(s): torch.cat(peaks[s.source]) for s in slots(model) if s.source in peaks}
+                slot, parts = in_call.popitem()
+                peaks[slot].append(_by_sample(parts, None if batch_second else batch))
+    return {slot: torch.cat(own) for slot, own in peaks.items()}
 
 
 def _by_sample(parts: list[Tensor], batch: int | None) -> Tensor:
     """Merge the peaks of a site's calls, so that no step or token counts as a sample of its own."""
     if batch:  # Tokens may be flattened into the batch, or routed so that no sample can be told.
-        parts = [p.view(batch if len(p) % batch == 0 else 1, -1).amax(1) for p in parts]
+        parts = [p.view(batch if len(p) % batch == 0 else 1, -1, 2).amax(1) for p in parts]
     return pad_sequence(parts).amax(1)
+
+
+def signal_peaks(model: nn.Module, calls: Iterable[partial[Any]]) -> dict[str, Tensor]:
+    """Return each sample's largest magnitude, by labels that other ranks and checkpoints share."""
+    with evaluating(model) as runner:
+        return {_label(slot): own.amax(1) for slot, own in collect_peaks(runner, calls).items()}
 
 
 def pooled_peaks(
@@ -64,13 +77,14 @@ def _label(slot: Slot) -> str:
     return f"{slot.host_name}:{slot.place}"
 
 
-def sample_peaks(site: NeuronNoise, signal: Tensor, batch_second: bool) -> Tensor:
-    """Return each sample's largest magnitude. A feature that is always large is no outlier."""
+def _sample_peaks(site: NeuronNoise, signal: Tensor, batch_second: bool) -> Tensor:
+    """A peak is that of a whole sample, so a feature that is always large is no outlier."""
     if signal.ndim <= len(site.dims(signal.shape)):
         signal = signal[None]
     elif batch_second and signal.ndim == 3 and site.dims(signal.shape) == (-1,):
         signal = signal.transpose(0, 1)
-    return signal.abs().reshape(len(signal), -1).amax(1).cpu().double()
+    rows = (signal.abs() if signal.is_complex() else signal).reshape(len(signal), -1)
+    return torch.stack([-rows.amin(1), rows.amax(1)], 1).clamp(min=0).cpu().double()
 
 
 def robust_peak(peaks: Tensor) -> float:

@@ -65,7 +65,7 @@ class DesignSpace:
         if not (counts or usage):
             raise ValueError("No site saw a signal. Give inputs that hold some samples.")
         with Block(wrapper_changes(model), shared=False):
-            slots = [s for s in runner.slots if s.source in counts and s.source.noisy]
+            slots = [s for s in runner.slots if s in counts and s.source.noisy]
             self._work = (
                 sum(usage.by_layer(prices).values(), Work()) if usage and prices else Work()
             )
@@ -83,7 +83,7 @@ class DesignSpace:
         self.tiles: list[TileOptions] = []
         with Block(wrapper_changes(model), shared=False):
             for slot in slots:
-                count = counts[slot.source]
+                count = counts[slot]
                 energy = _energy(slot, usage, prices) / count.neurons if usage and prices else 0.0
                 self.sites.append(SiteOptions(slot, count, charges.pop(slot, []), energy))
         if usage and prices:

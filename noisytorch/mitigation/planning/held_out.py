@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from scipy.special import stdtrit
 from torch import Tensor, nn
 
 from noisytorch.noise.precision import as_double
 from noisytorch.running.batches import as_batches
+from noisytorch.running.error_bars import ratio_bar
 from noisytorch.running.inputs import Arguments, as_arguments
 from noisytorch.running.repeatable import ideal_pass
 from noisytorch.running.runner import evaluating
@@ -21,8 +21,6 @@ MOST_BATCHES = 32
 _ENOUGH_SAMPLES = 32
 _ENOUGH_SEQUENCES, _ENOUGH_ROWS = 4, 256  # A sequence has many rows, and so scatters less.
 _UNSEEN_ROWS = 16
-_COVERED = 0.975  # On each side.
-_WIDEST = 5  # The logarithm of a ratio, at which a bar says nothing any more.
 
 
 class Split(NamedTuple):
@@ -48,25 +46,11 @@ class Split(NamedTuple):
         return as_double(values.reshape(len(values), -1)).sum(1).cpu().numpy()
 
     def ratio_bar(self, above: np.ndarray, below: np.ndarray) -> float:
-        """Return by what share of itself a ratio of sums may be off for other samples.
+        """Return by what share of itself a ratio of sums over samples may be off for others.
 
-        It is a jackknife, with as many degrees of freedom as there are samples that matter. The
-        fewer rows of output they have, the likelier it is that a rare large one is missing.
+        The fewer rows of output they have, the likelier it is that a rare large one is missing.
         """
-        if not self.held_out:
-            return 0.0
-        count = len(above)
-        with np.errstate(divide="ignore", invalid="ignore"):
-            moves = np.log1p(-above / above.sum()) - np.log1p(-below / below.sum())
-        if not np.isfinite(moves).all():  # One sample is all that there is.
-            return math.expm1(_WIDEST)
-        squares = np.square(moves - moves.mean())
-        if not squares.any():
-            return 0.0
-        freedom = min(count - 1, 2 * squares.sum() ** 2 / np.square(squares).sum())
-        error = math.sqrt(squares.sum() * (count - 1) / count)
-        bar = float(stdtrit(freedom, _COVERED)) * error * (1 + _UNSEEN_ROWS / self.rows)
-        return math.expm1(min(bar, _WIDEST))
+        return ratio_bar(above, below, 1 + _UNSEEN_ROWS / self.rows) if self.held_out else 0.0
 
 
 def split_inputs(model: nn.Module, inputs: Any, output: Callable[[Any], Any] | None) -> Split:

@@ -1,9 +1,8 @@
 """A design that a planner proposes."""
 
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
 
-from noisytorch._display import Table, Tabular, listing, with_prefix
+from noisytorch._display import Table, listing, with_prefix
 from noisytorch.convert.attach import Model
 from noisytorch.convert.shapes import Shapes, check_same_weights
 from noisytorch.convert.sites import noise_sites
@@ -11,16 +10,18 @@ from noisytorch.convert.slots import slots
 from noisytorch.devices.tiles.array import TileArray, TileState
 from noisytorch.devices.tiles.crossbar import Crossbar
 from noisytorch.mitigation.planning.resources import ENERGY, NEURONS, RESOURCES
-from noisytorch.noise.chip import describe_chips
 from noisytorch.noise.settings import Redundancy
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
+from noisytorch.running.reports import (
+    Axes,
+    ChipReport,
+    Figure,
+    figure_and_axes,
+)
 
 _SITE_HEADER = ["site", "neurons", "copies", "ghosts", "pilots", "pilot level", "extra"]
 _HARDLY = 1.015  # A gain that takes 3% off the loss.
 _TILE_HEADER = ["layer", "cells", "copies", "input bits", "output bits"]
+_TOO_FEW = "for these inputs alone: they are too few to hold any out"
 _FEW = 4  # More layers than this share one row, if they all get the same.
 
 
@@ -95,7 +96,7 @@ class TilePlan:
 
 
 @dataclass(frozen=True, repr=False)
-class MitigationPlan(Tabular):
+class MitigationPlan(ChipReport):
     """What to build at each noisy site and each layer on tiles. It prints as a table.
 
     An error is half the width of a bar that holds the truth about 19 times in 20, for other chips
@@ -126,8 +127,6 @@ class MitigationPlan(Tabular):
     sites: dict[str, SitePlan]
     predicted_gain: float
     gain_error: float
-    chips: str | None
-    ages: tuple[float, ...]
     weights: Shapes
     held_out: int = 0
     goal: str = "extra_neurons"
@@ -213,11 +212,9 @@ class MitigationPlan(Tabular):
             )
         return wanted
 
-    def plot(self, ax: "Axes | None" = None) -> "Figure":
+    def plot(self, ax: Axes | None = None) -> Figure:
         """Draw the loss against the cost, with the plan as it was measured. Return the figure."""
-        from matplotlib import pyplot as plt
-
-        ax = ax or plt.subplots(figsize=(5, 3.5), layout="constrained")[1]
+        figure, ax = figure_and_axes(ax)
         if self.predicted_loss is None or self.present_loss is None:
             start, y = 1.0, self.predicted_gain**-2
             bar = 2 * y * self.gain_error / self.predicted_gain
@@ -240,53 +237,39 @@ class MitigationPlan(Tabular):
             "Variance left" if self.loss is None else f"Loss ({self.loss})", parse_math=False
         )
         ax.legend()
-        return ax.get_figure(root=True)  # type: ignore[return-value]
+        return figure
 
     def _title(self) -> str:
-        share = f"{self.extra_neurons:.1%} of {self.noisy_neurons:,}"
-        spent = f"{self.added_neurons:,} extra neurons ({share})"
-        title = f"Gain {self.predicted_gain:.3g} for {spent}"
-        if self.goal == "extra_cells":
-            spent = f"{self.extra_cells:.1%} more cells"
-        elif self.goal == "extra_light":
-            spent = f"{1 + self.extra_light:.0%} of the light"
-        elif self.goal == "max_loss":
-            now, then = (
-                with_prefix(joules or 0, "J") for joules in (self.present_energy, self.energy)
-            )
-            spent = f"{then} in place of {now}, with {self.analog_share:.0%} of the MACs analog"
-        if self.loss is not None:
-            losses = f"{self.predicted_loss:.3g} in place of {self.present_loss:.3g}"
-            title = f'Loss "{self.loss}" {losses}, for {spent}'
-        return title + (f", {describe_chips(self.chips, self.ages)}" if self.chips else "")
+        spent = RESOURCES[self.goal].wording.format(
+            plan=self,
+            light=1 + self.extra_light,
+            energy=with_prefix(self.energy or 0, "J"),
+            present_energy=with_prefix(self.present_energy or 0, "J"),
+        )
+        if self.loss is None:
+            return self._with_chips(f"Gain {self.predicted_gain:.3g} for {spent}")
+        losses = f"{self.predicted_loss:.3g} in place of {self.present_loss:.3g}"
+        return self._with_chips(f'Loss "{self.loss}" {losses}, for {spent}')
 
     def table(self) -> Table:
+        title = self._title()
         sites = [_site_row(name, s) for name, s in self.sites.items() if s.after != Redundancy()]
         tiles = [_tile_row(name, t) for name, t in self.tiles.items() if t.after != t.before]
-        shown = tiles
-        if len(tiles) == len(self.tiles) > _FEW and len({tuple(row[2:]) for row in tiles}) == 1:
-            cells = sum(layer.cells for layer in self.tiles.values())
-            shown = [[f"all {len(tiles)}", f"{cells:,}", *tiles[0][2:]]]
-        header = _TILE_HEADER + ["photons"] * any(t.after.light for t in self.tiles.values())
-        rows = [_SITE_HEADER, *sites] * bool(sites) + [header, *shown] * bool(tiles)
-        if not rows:
-            return Table(self._title(), [], ["There is nothing to build."])
-        what, error = ("gain", self.gain_error) if self.loss is None else ("loss", self.loss_error)
-        basis = f"from {self.held_out:,} inputs that did not choose the plan"
-        basis = (
-            basis if self.held_out else "for these inputs alone: they are too few to hold any out"
-        )
-        notes = [f"The {what} is good to +- {error:.2g}, {basis}."]
-        title = self._title()
+        if not (sites or tiles):
+            return Table(title, [], ["There is nothing to build."])
         if self.goal != "max_loss" and self.predicted_gain < _HARDLY:
             title = f"This hardly helps; blame shows what is left. {title}"
-        for kind, count in (
-            ("site", len(self.sites) - len(sites)),
-            ("layer", len(self.tiles) - len(tiles)),
-        ):
-            notes += [f"{count} more {kind}{'s get' if count > 1 else ' gets'} nothing."] * bool(
-                count
-            )
+        what, error = ("gain", self.gain_error) if self.loss is None else ("loss", self.loss_error)
+        basis = f"from {self.held_out:,} inputs that did not choose the plan"
+        notes = [f"The {what} is good to +- {error:.2g}, {basis if self.held_out else _TOO_FEW}."]
+        for kind, every, shown in (("site", self.sites, sites), ("layer", self.tiles, tiles)):
+            if count := len(every) - len(shown):
+                notes.append(f"{count} more {kind}{'s get' if count > 1 else ' gets'} nothing.")
+        if len(tiles) == len(self.tiles) > _FEW and len({tuple(row[2:]) for row in tiles}) == 1:
+            cells = sum(layer.cells for layer in self.tiles.values())
+            tiles = [[f"all {len(tiles)}", f"{cells:,}", *tiles[0][2:]]]
+        header = _TILE_HEADER + ["photons"] * any(t.after.light for t in self.tiles.values())
+        rows = [_SITE_HEADER, *sites] * bool(sites) + [header, *tiles] * bool(tiles)
         width = max(map(len, rows))
         return Table(title, [[*row, *[""] * (width - len(row))] for row in rows], notes)
 

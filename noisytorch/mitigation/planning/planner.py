@@ -149,9 +149,9 @@ def _as_plan(
     plan = MitigationPlan(
         {site.slot.name: site.planned(site.under(design)) for site in space.sites},
         *space.gain(result),
-        chips,
-        ages_of(space.model),
         weight_shapes(space.model),
+        chips=chips,
+        ages=ages_of(space.model),
         held_out=space.split.held_out,
         goal=goal,
         curve=tuple(curve),

@@ -10,27 +10,38 @@ class Resource(NamedTuple):
         unit: "neurons" at sites, or a field of `Work` for tiles.
         bought: The field of a layer's choice that more of it raises. None stands for all fields.
         most: The largest budget, as a multiple of the present amount.
+        wording: How a plan's title says what it spends.
         needs: What to tell a user whose model has none.
     """
 
     unit: str
     bought: str | None
     most: int
+    wording: str
     needs: str = ""
 
 
-NEURONS = Resource("neurons", "copies", 10_000, "sites with noise. For tiles, pass extra_cells")
-ENERGY = Resource("energy", None, NEURONS.most)
+NEURONS = Resource(
+    "neurons",
+    "copies",
+    10_000,
+    "{plan.added_neurons:,} extra neurons ({plan.extra_neurons:.1%} of {plan.noisy_neurons:,})",
+    "sites with noise. For tiles, pass extra_cells",
+)
+ENERGY = Resource(
+    "energy",
+    None,
+    NEURONS.most,
+    "{energy} in place of {present_energy}, with {plan.analog_share:.0%} of the MACs analog",
+)
+_TILES = "tiles. Call deploy first, or pass extra_neurons"
+_LIGHT = "tiles with noise=ShotNoise(...). Deploy those first"
 
 # By the argument of `plan_mitigation`. All but the last two are budgets.
 RESOURCES = {
     "extra_neurons": NEURONS,
-    "extra_cells": Resource(
-        "cells", "copies", 100, "tiles. Call deploy first, or pass extra_neurons"
-    ),
-    "extra_light": Resource(
-        "photons", "light", 100, "tiles with noise=ShotNoise(...). Deploy those first"
-    ),
+    "extra_cells": Resource("cells", "copies", 100, "{plan.extra_cells:.1%} more cells", _TILES),
+    "extra_light": Resource("photons", "light", 100, "{light:.0%} of the light", _LIGHT),
     "target_gain": NEURONS,
     "max_loss": ENERGY,
 }

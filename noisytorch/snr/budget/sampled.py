@@ -8,7 +8,8 @@ from torch import Tensor
 
 from noisytorch._display import progress_bar
 from noisytorch.noise.precision import as_double
-from noisytorch.snr.budget.shares import Budget, share_error, standard_error
+from noisytorch.running.error_bars import standard_error
+from noisytorch.snr.budget.shares import Budget, share_error
 from noisytorch.snr.budget.switching import Switching, steadier
 from noisytorch.snr.costs import Costs
 from noisytorch.snr.gradient.estimator import stratified

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from noisytorch.noise.precision import as_double
+from noisytorch.running.error_bars import ratio_error
 from noisytorch.snr.given_draws import Term
 
 
@@ -39,21 +40,5 @@ class Budget(NamedTuple):
 
 def share_error(samples: Tensor) -> float:
     """Return the largest standard error of a share, from samples shaped (estimates, terms)."""
-    samples = as_double(samples)
-    totals = samples.sum(1, keepdim=True)
-    if not totals.mean() > 0:
-        return math.inf
-    deviations = samples - totals * samples.mean(0) / totals.mean()
-    return student_factor(len(samples) - 1) * float(
-        standard_error(deviations).max() / totals.mean()
-    )
-
-
-def student_factor(freedom: int) -> float:
-    """Return what widens a standard error, so that two keep their coverage with few estimates."""
-    return 1 + 1.25 / freedom + 2 / freedom**2
-
-
-def standard_error(samples: Tensor) -> Tensor:
-    """Return that of the mean over dimension 0."""
-    return samples.std(0) / math.sqrt(len(samples))
+    table = as_double(samples.detach()).cpu().numpy()
+    return ratio_error(table, table.sum(1)) if table.sum() > 0 else math.inf

@@ -17,9 +17,9 @@ from torch import Tensor
 
 from noisytorch.noise.draws import draw_key, normals
 from noisytorch.noise.precision import as_double
+from noisytorch.running.error_bars import standard_error
 from noisytorch.running.generators import bookmark
 from noisytorch.snr.backward import pull_back, random_signs
-from noisytorch.snr.budget.shares import standard_error
 from noisytorch.snr.given_draws import Term
 from noisytorch.snr.moments import difference
 from noisytorch.snr.noise_paths import CONVERTER

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from noisytorch.noise.draws import draw_key
 from noisytorch.noise.precision import as_double
-from noisytorch.snr.budget.shares import Budget, student_factor
+from noisytorch.running.error_bars import student_factor
+from noisytorch.snr.budget.shares import Budget
 from noisytorch.snr.gradient.pairs import PairedPasses, Pairs
 from noisytorch.snr.moments import Figures, difference
 from noisytorch.snr.sample_groups import SampleGroups

@@ -4,21 +4,24 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 
-from noisytorch._display import Table, Tabular
+from noisytorch._display import Table
 from noisytorch._interrupts import holding_interrupts
 from noisytorch.devices.weights import ages_of
-from noisytorch.noise.chip import describe_chips
 from noisytorch.running.batches import as_batches
 from noisytorch.running.losses import Loss, LossChoice
+from noisytorch.running.reports import (
+    Axes,
+    ChipReport,
+    Figure,
+    add_shares,
+    figure_and_axes,
+    first_rows,
+)
 from noisytorch.task.blaming.measuring import Precision, measure
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
 _PRECISION = Precision(error=0.007, effort=2.0, patience=4.0)
 _NOTHING = 1e-6  # A smaller share is rounding.
@@ -27,7 +30,7 @@ _WORTH_A_WORD = 0.1
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Blame(Tabular):
+class Blame(ChipReport):
     """The loss that the hardware causes, and where it comes from. It prints the largest shares.
 
     Attributes:
@@ -50,8 +53,6 @@ class Blame(Tabular):
     unexplained: float
     loss: str
     samples: int
-    chips: str | None
-    ages: tuple[float, ...]
 
     @property
     def by_layer(self) -> dict[str, float]:
@@ -61,20 +62,14 @@ class Blame(Tabular):
     @property
     def by_cause(self) -> dict[str, float]:
         """Each cause's share, the largest first."""
-        found: Counter[str] = Counter()
-        for causes in self.shares.values():
-            found.update(causes)
-        return dict(found.most_common())
+        return add_shares(self.shares.values())
 
-    def plot(self, ax: "Axes | None" = None) -> "Figure":
+    def plot(self, ax: Axes | None = None) -> Figure:
         """Draw the shares of the guiltiest layers against the causes. Return the figure."""
-        from matplotlib import pyplot as plt
-
         layers = list(self.shares)[:_PLOTTED]
         causes = [cause for cause, share in self.by_cause.items() if abs(share) > 0.002]
         size = 3.5 + 0.4 * len(causes), 1.8 + 0.2 * len(layers)
-        ax = ax or plt.subplots(figsize=size, layout="constrained")[1]
-        figure = ax.get_figure(root=True)
+        figure, ax = figure_and_axes(ax, size)
         if layers:
             table = [[100 * self.shares[layer].get(c, 0) for c in causes] for layer in layers]
             top = max(abs(share) for row in table for share in row)
@@ -84,20 +79,14 @@ class Blame(Tabular):
         ax.set_xticks(range(len(causes)), causes, rotation=40, ha="right", parse_math=False)
         ax.set_yticks(range(len(layers)), layers, fontsize="small", parse_math=False)
         ax.set_title(f"{self.loss} = {self.total:.3g}", parse_math=False)
-        return figure  # type: ignore[return-value]
+        return figure
 
     def table(self) -> Table:
         error = "" if math.isnan(self.total_error) else f" +- {self.total_error:.2g}"
-        title = f'Loss "{self.loss}": {self.total:.3g}{error}'
-        title += f", {describe_chips(self.chips, self.ages)}" if self.chips else ""
+        title = self._with_chips(f'Loss "{self.loss}": {self.total:.3g}{error}')
         causes = sorted(self.by_cause, key=lambda cause: -abs(self.by_cause[cause]))[:_CAUSES]
-        layers, notes = list(self.shares.items()), []
-        rest: Counter[str] = Counter()
-        for _, shares in layers[_ROWS:]:
-            rest.update(shares)
-        shown: list[Any] = layers[:_ROWS] + [(f"{len(layers) - _ROWS} more", rest)] * bool(rest)
-        rows = [["layer", "all", *causes]]
-        for name, own in [*shown, ("all", self.by_cause)]:
+        rows, notes = [["layer", "all", *causes]], []
+        for name, own in [*first_rows(self.shares, _ROWS, add_shares), ("all", self.by_cause)]:
             figures = [sum(own.values()), *(own.get(cause) for cause in causes)]
             rows.append([name or '""', *("-" if x is None else f"{x:z.0%}" for x in figures)])
         if abs(self.unexplained) > _WORTH_A_WORD:
@@ -110,7 +99,7 @@ class Blame(Tabular):
             notes.append(f"A share may be off by {self.share_error:.0%}: give more inputs.")
         if self.samples == 1:
             notes.append("The figures are for this one input alone.")
-        return Table(title, rows if layers else [], notes)
+        return Table(title, rows if self.shares else [], notes)
 
 
 @holding_interrupts()
@@ -162,6 +151,6 @@ def blame(
         tally.unexplained,
         measured.name,
         len(tally.by_sample()[0]),
-        tally.chips,
-        ages_of(model),
+        chips=tally.chips,
+        ages=ages_of(model),
     )

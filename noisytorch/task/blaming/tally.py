@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from noisytorch.snr.budget.shares import student_factor
+from noisytorch.running.error_bars import ratio_error
 from noisytorch.task.blaming.knobs import Cause
 
 
@@ -87,7 +87,7 @@ class Tally:
     def chip_error(self) -> float:
         """Return the standard error of `loss` from new chips and draws, on these very inputs."""
         table = np.array([(r.loss, r.items, r.first) for r in self.rounds])
-        return _within(table[:, :1], table[:, 1], table[:, 2])
+        return ratio_error(table[:, :1], table[:, 1], table[:, 2])
 
     def loss_error(self) -> float:
         """Return that for other inputs too. With one sample, it cannot be known."""
@@ -102,31 +102,13 @@ class Tally:
         table, firsts = self._table()[1], np.array([r.first for r in self.rounds])
         grouped = np.stack([table[firsts == first].sum(0) for first in np.unique(firsts)])
         of_inputs = ratio_error(grouped, grouped.sum(1)) if len(grouped) > 1 else 0.0
-        return max(_within(table, table.sum(1), firsts), of_inputs) if len(table) > 1 else math.nan
+        return (
+            max(ratio_error(table, table.sum(1), firsts), of_inputs) if len(table) > 1 else math.nan
+        )
 
     def scatter(self) -> float:
         """Return the error that more rounds would lower: of the shares, or else of the loss."""
         table, firsts = self._table()[1], np.array([r.first for r in self.rounds])
         if table.any():
-            return _within(table, table.sum(1), firsts)
+            return ratio_error(table, table.sum(1), firsts)
         return self.chip_error() / abs(self.loss) if self.loss else 0.0
-
-
-def ratio_error(above: np.ndarray, below: np.ndarray) -> float:
-    """Return the largest standard error of a column's sum over that of `below`."""
-    return _within(above, below, np.arange(len(below)))
-
-
-def _within(above: np.ndarray, below: np.ndarray, groups: np.ndarray) -> float:
-    """The same. Where groups have several rows each, only the scatter within them counts."""
-    if len(below) < 2 or not above.size or not below.sum():
-        return 0.0 if len(below) > 1 else math.nan
-    deviations = above - below[:, None] * above.sum(0) / below.sum()
-    kinds, index, counts = np.unique(groups, return_inverse=True, return_counts=True)
-    freedom = len(below) - (len(kinds) if counts.min() > 1 else 1)
-    if counts.min() > 1:
-        means = np.zeros((len(kinds), above.shape[1]))
-        np.add.at(means, index, deviations / counts[index, None])
-        deviations = deviations - means[index]
-    spread = math.sqrt(np.square(deviations).sum(0).max() * len(below) / freedom)
-    return student_factor(freedom) * spread / abs(float(below.sum()))

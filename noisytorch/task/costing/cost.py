@@ -13,6 +13,7 @@ from noisytorch.convert.slots import slots
 from noisytorch.convert.wrapper import wrapper_changes
 from noisytorch.noise.timeline import Block
 from noisytorch.running.inputs import as_arguments
+from noisytorch.running.reports import first_rows
 from noisytorch.running.runner import evaluating
 from noisytorch.task.costing.prices import Prices, check_prices
 from noisytorch.task.costing.work import Usage, Work
@@ -31,9 +32,7 @@ class Cost(Tabular, Work):
     layers: dict[str, Work] = field(default_factory=dict)
 
     def table(self) -> Table:
-        layers = list(self.layers.items())
-        if rest := [work for _, work in layers[_ROWS:]]:
-            layers = [*layers[:_ROWS], (f"{len(rest)} more", sum(rest, Work()))]
+        layers = first_rows(self.layers, _ROWS, lambda rest: sum(rest, Work()))
         counts = ["cells", "conversions", "analog_macs", "digital_ops"]
         counts += [name for name in ("neurons", "photons") if getattr(self, name)]
         rows = [
