@@ -112,6 +112,13 @@ def is_transformed(tensor: Tensor) -> bool:
     return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
+def largest(values: Tensor) -> float:
+    """Return the largest value, over all passes of a `vmap` too. This waits for a GPU."""
+    values = torch.func.debug_unwrap(values.detach().nan_to_num(0).amax())
+    with without_transforms():
+        return 0.0 if values.is_meta and type(values) is Tensor else float(values.amax())
+
+
 def _without_dispatch(function: Any) -> Callable[..., Any]:
     scope = {**function.__globals__, "has_torch_function": lambda _: False}
     return FunctionType(function.__code__, scope, argdefs=function.__defaults__)

@@ -42,7 +42,7 @@ def stored_with_format_2(case):
     return nt.load_noise_config(model, stored["cases"][case]["config"]), stored["cases"][case]
 
 
-@pytest.mark.parametrize("case", ["pcm", "standard", "reram", "table", "mapped", "sites"])
+@pytest.mark.parametrize("case", ["pcm", "reram", "table", "mapped", "sites"])
 @pytest.mark.parametrize("saved_again", [False, True])
 def test_hardware_of_format_2_gives_its_stored_outputs(case, saved_again):
     model, stored = stored_with_format_2(case)
@@ -50,6 +50,14 @@ def test_hardware_of_format_2_gives_its_stored_outputs(case, saved_again):
         nt.load_noise_config(model, json.loads(json.dumps(nt.noise_config(model))))
     with torch.no_grad():
         torch.testing.assert_close(seeded(model, X), torch.tensor(stored["with seed 1"]))
+
+
+def test_a_compensated_tile_of_format_2_keeps_its_draws():
+    """Only the tile's one factor differs, since 0.2.0 did not measure the drift through a read."""
+    model, stored = stored_with_format_2("standard")
+    ratios = nt.stored_weights(model)["transposed.weight"] / torch.tensor(stored["matrix"])
+    torch.testing.assert_close(ratios, ratios.mean().expand_as(ratios))
+    assert ratios.mean() == pytest.approx(1, abs=0.05)
 
 
 def test_a_checkpoint_of_the_callback_holds_its_chip():

@@ -22,7 +22,8 @@ ROWS = 64  # Input vectors that are worked on together.
 
 
 @kernel
-def _convert(values: Any, limit: Any, step: Any, origin: Any) -> None:
+def convert(values: Any, limit: Any, step: Any, origin: Any) -> None:
+    """Clip and round in place. A step of 0 only clips."""
     for i in range(len(values)):
         value = values[i]
         value = limit if value > limit else -limit if value < -limit else value
@@ -151,6 +152,18 @@ def pack(tiles: Any) -> Any:
     return panels
 
 
+@kernel
+def copy_tiles(start: int, stop: int, out: Any, tiles: Any) -> None:
+    """Copy bands `start` to `stop`, a few columns at a time so that a transposed source is fast."""
+    _, count, rows, columns = out.shape
+    for number in range(start * count, stop * count):
+        target, source = out[divmod(number, count)], tiles[divmod(number, count)]
+        for left in range(0, columns, 8):
+            for row in range(uint64(rows)):
+                for column in range(uint64(left), uint64(min(left + 8, columns))):
+                    target[row, column] = source[row, column]
+
+
 @inline
 def _products(sums: Any, spreads: Any, driven: Any, power: Any, held: Any) -> None:
     cells, variances, is_noisy = held
@@ -164,7 +177,7 @@ def _products(sums: Any, spreads: Any, driven: Any, power: Any, held: Any) -> No
 
 @inline
 def _drive(driven: Any, power: Any, levels: Any) -> None:
-    _convert(driven.reshape(-1), float32(1), levels[0], levels[1])
+    convert(driven.reshape(-1), float32(1), levels[0], levels[1])
     if levels[6]:
         _square(power.reshape(-1), driven.reshape(-1))
 
@@ -319,7 +332,7 @@ def read_rows(
                     if len(law):
                         noise_span(padded, padded, padded[:0], index - lead, columns, law, key)
                     _scale(flat[3][:kept], results, float32(1))
-                    _convert(results, limit, levels[2], levels[3])
+                    convert(results, limit, levels[2], levels[3])
                     for r in range(number):
                         at, gains = r * columns, scales[tile * columns :]
                         _add_product(totals[r * stride :][:used], results[at:], gains, shrunk[r])

@@ -1,4 +1,4 @@
-"""The ladders of a tile's wires. `devices.tiles.wires.plain_wires` is the plain torch form."""
+"""The ladders of a tile's wires. `devices.tiles.wires.plain_estimate` is the plain form."""
 
 from typing import Any
 
@@ -33,11 +33,15 @@ def solve_wires(
     out: Any,
     plus: Any,
     minus: Any,
+    loss: Any,
     row: float,
     column: float,
     damping: float,
 ) -> None:
-    """Write the weights that tiles `start` to `stop` apply. Arrays are (tiles, rows, columns)."""
+    """Write the weights that tiles `start` to `stop` apply. Arrays are (tiles, rows, columns).
+
+    `loss`, shaped (2, tiles), takes the share of current that each of the two arrays loses.
+    """
     _, rows, columns = out.shape
     shares, state = np.empty((rows, columns), float32), np.empty(columns, float32)
     across = np.ones((rows if row else 0, columns), float32)
@@ -70,9 +74,15 @@ def solve_wires(
                 for i in range(len(weights)):
                     weights[i] += sign * leaks[i] * down[i]
                 continue
-            load = voltage = float32(0)
+            load = voltage = current = float32(0)
             for i in range(len(weights)):
-                load, voltage = load + leaks[i], voltage + left[i] * down[i]
+                share = left[i] * down[i]
+                load, voltage, current = (
+                    load + leaks[i],
+                    voltage + share,
+                    current + leaks[i] * share,
+                )
+            loss[side, tile] = 1 - current / load if column and load > 0 else 0
             middle = float32(load / len(weights) * (voltage / len(weights)) ** damping)
             for i in range(len(weights)):
                 sneaking = middle * (float32(1) - left[i]) * (float32(1) - down[i])

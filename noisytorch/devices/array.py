@@ -19,8 +19,10 @@ from noisytorch._compat import (
 )
 from noisytorch.convert.layers.matrix import Matrix
 from noisytorch.devices.cells.gaussian import WeightNoise
-from noisytorch.devices.cells.model import CellModel, matrix_of
-from noisytorch.noise.chip import Chip, ChipDraws
+from noisytorch.devices.cells.holding import matrix_of
+from noisytorch.devices.cells.layout import Layout
+from noisytorch.devices.cells.model import CellModel
+from noisytorch.noise.chip import Age, Chip, ChipDraws
 from noisytorch.noise.precision import check_resolved
 from noisytorch.noise.site_pass import SPLIT_LAYER
 from noisytorch.noise.source import Interceptor, Source
@@ -170,27 +172,27 @@ class CellArray(ChipArray):
         held = self.kept(weight, name, (self.cells,), training, lambda: self.stored(weight, name))
         return Matrix(self.with_gradient(weight, held.weight), held.reads)
 
-    def stored(self, weight: Tensor, name: str, draws: ChipDraws | None = None) -> Matrix:
-        """Work out the chip's matrix, from the chip's draws or from given ones."""
-        draws = draws or self.chip.draws(self.streams[name])
+    def layout(self, weight: Tensor, name: str) -> Layout:
+        """Return the roles of a matrix's dimensions."""
+        return Layout.usual(weight.ndim)
+
+    def stored(
+        self, weight: Tensor, name: str, draws: ChipDraws | None = None, age: Age | None = None
+    ) -> Matrix:
+        """Work out the chip's matrix, from its own draws and age or from given ones."""
+        draws, age = draws or self.chip.draws(self.streams[name]), age or self.chip.state.get().age
+        cells, layout = self.cells, self.layout(weight, name)
+        seconds = age.clock if cells.traces_age and not is_eager() else age.seconds
         if weight.is_complex():
-            weight, age = weight.detach(), self.chip.state.get().age.seconds
-            return matrix_of(
-                self.cells,
-                weight,
-                lambda cells, *held: cells.matrix(*held, age, draws.normals(held[0])),
-            )
+            return matrix_of(cells, weight.detach(), age.seconds, draws, layout)
         exact = weight.detach() if weight.dtype == torch.float64 else weight.detach().float()
-        held, narrow, device = (
-            self._stored(self.cells, exact, draws),
-            weight.dtype,
-            exact.device.type,
-        )
+        held = matrix_of(cells, exact, seconds, draws, layout)
+        narrow, device = weight.dtype, exact.device.type
         if device != "meta" and torch.is_autocast_enabled(device) and narrow != torch.float64:
             narrow = torch.get_autocast_dtype(device)
         if narrow.itemsize < 4 and self.is_unchecked(narrow):
             # The cells' own errors are judged, since a ramp must be able to start from nothing.
-            full, reads, _ = self._stored(self.state.get().cells, exact, draws)
+            full, reads, _ = matrix_of(self.state.get().cells, exact, seconds, draws, layout)
             power = sum((spread**2 for _, spread in reads), (full - exact) ** 2)
             if check_resolved(power.sqrt(), exact, narrow):
                 self.resolved = id(self.state.own), narrow
@@ -199,17 +201,6 @@ class CellArray(ChipArray):
             if exact.dtype == weight.dtype
             else held._replace(weight=held.weight.to(weight.dtype))
         )
-
-    def _stored(self, cells: CellModel, exact: Tensor, draws: ChipDraws) -> Matrix:
-        age = self.chip.state.get().age
-        if is_bare(exact) and exact.dtype == torch.float32 and draws.streams:
-            exact = exact.contiguous()
-            largest = _memory().largest_magnitude(exact.data_ptr(), exact.numel())
-            if held := cells.fused_matrix(exact, largest, age.seconds, draws.streams):
-                return held
-        peak = exact.abs().amax() if exact.numel() else exact.sum()
-        seconds: Any = age.clock if cells.traces_age and not is_eager() else age.seconds
-        return cells.matrix(exact, peak, seconds, draws.normals(exact))
 
     def __repr__(self) -> str:
         return repr(self.cells)

@@ -78,17 +78,19 @@ class ChipDraws(NamedTuple):
     streams: Streams | None = None
     are_probes: bool = False
 
-    def only(self, kinds: Collection[str]) -> "ChipDraws":
-        """Return these draws with all other kinds at zero."""
+    def where(self, stays: Callable[[str, str], bool]) -> "ChipDraws":
+        """Return these draws, with zeros unless `stays(kind, per)`."""
 
         def for_cells(like: Tensor) -> CellNormals:
             own = self.normals(like)
-            return lambda kind, *rest: own(kind, *rest) if kind in kinds else torch.zeros_like(like)
+            return lambda kind, device, per: (
+                own(kind, device, per) if stays(kind, per) else torch.zeros_like(like)
+            )
 
         def streams(kind: str, device: int, per: str) -> tuple[int, int]:
-            return self.streams(kind, device, per) if self.streams and kind in kinds else (0, -1)
+            return self.streams(kind, device, per) if self.streams and stays(kind, per) else (0, -1)
 
-        return ChipDraws(for_cells, self.streams and streams)
+        return ChipDraws(for_cells, self.streams and streams, self.are_probes)
 
 
 def _finished(state: ChipState) -> ChipState:

@@ -14,7 +14,7 @@ from noisytorch.convert.layers.recurrent.steps import Loop, State
 from noisytorch.convert.slots import Slot
 from noisytorch.devices.array import CellArray, ChipArray
 from noisytorch.devices.tiles.array import Placed, TileArray
-from noisytorch.devices.tiles.programming import Tiles
+from noisytorch.devices.tiles.held import Tiles
 from noisytorch.devices.tiles.reading import read_tiles
 from noisytorch.noise.chip import ChipDraws
 from noisytorch.noise.drawing import Drawing

@@ -16,9 +16,9 @@ from noisytorch.convert.scaling import active_sources, following_slots
 from noisytorch.convert.sites import changed, intercepting
 from noisytorch.convert.slots import Slot, slots
 from noisytorch.devices.array import CellArray
-from noisytorch.devices.cells.model import CellModel, matrix_of
+from noisytorch.devices.cells.holding import matrix_of
 from noisytorch.devices.tiles.array import Placed
-from noisytorch.devices.tiles.programming import Tiles
+from noisytorch.devices.tiles.held import Tiles
 from noisytorch.noise.complex_signals import as_pairs
 from noisytorch.noise.draws import fresh_normals
 from noisytorch.noise.first_order import Neuron, plain_variance, sensitivity, shared_variance
@@ -189,13 +189,9 @@ class _Taps(GivenDraws):
     def _held(self, array: CellArray, weight: Tensor, name: str) -> Matrix:
         """Unlike `CellArray.stored`, let the gradient see that errors grow with max|W|."""
         _, age, is_held, *_ = array.chip.state.get()
-        draws = array.chip.draws(array.streams[name]) if is_held else self.new_chip(array, name)
-
-        def hold(cells: CellModel, parts: Tensor, peak: Tensor) -> Matrix:
-            make = cells.matrix if is_held else cells.smoothed
-            return make(parts, peak, age.seconds, draws.normals(parts))
-
-        held = matrix_of(array.cells, weight, hold)
+        new = self.new_chip(array, name)._replace(are_probes=True)
+        draws = array.chip.draws(array.streams[name]) if is_held else new
+        held = matrix_of(array.cells, weight, age.seconds, draws, array.layout(weight, name))
         return Matrix(array.on_chip(weight, name).weight, held.reads) if is_held else held
 
     def _tiles(self, placed: Placed) -> Tiles:

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import itertools
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from unittest import mock
 
 import pytest
@@ -59,8 +59,9 @@ def by_hand(weight, x, crossbar, calibration):
         if crossbar.input_scaling == "sample":
             size = u.abs().max()
             peak = (tile @ rounded(u / size, 1, crossbar.input_bits)).abs().max()
-            while peak > limit:
-                size, peak = (2 - 1e-9) * size, peak / 2
+            for _ in range(crossbar.input_bits - 2):
+                if peak > limit:
+                    size, peak = (2 - 1e-9) * size, peak / 2
         sums = tile @ rounded(u / size, 1, crossbar.input_bits)
         out[n, outputs] += rounded(sums, limit, crossbar.output_bits) * size * scales
     return out
@@ -79,6 +80,15 @@ def test_converters_and_scales_are_those_written_out_by_hand(scaling, weight_bit
     for found in both_forms(layer, x):  # A tie may round either way.
         assert ((found - expected).abs() > 1e-4).float().mean() < 0.005
     assert (expected - x.double() @ layer.weight.double().T).abs().mean() > 0.05
+
+
+@pytest.mark.parametrize(("bits", "reach"), [(1, 10), (2, 10), (3, 20), (4, 40), (6, 160)])
+def test_halving_stops_before_the_input_rounds_to_nothing(bits, reach):
+    layer, x = linear(512, 3, bias=False), 0.9 + 0.1 * torch.rand(5, 512)
+    nn.init.ones_(layer.weight)
+    nt.deploy(layer, nt.Crossbar(input_bits=bits, output_range=10), x)
+    for found in both_forms(layer, x):
+        torch.testing.assert_close(found, reach * x.amax(1, keepdim=True).expand(5, 3))
 
 
 @given(
@@ -204,6 +214,23 @@ def test_a_law_sees_the_light_on_both_rails():
 @pytest.mark.parametrize("size", agreement.AIHWKIT)
 def test_the_standard_tile_has_the_errors_of_aihwkit(size):
     assert agreement.errors(size, chips=6) == pytest.approx(agreement.AIHWKIT[size], rel=0.05)
+
+
+def test_the_standard_wires_follow_the_span_of_the_cells():
+    @dataclass(frozen=True)
+    class Stated(Leaky):
+        span_siemens: float = 40e-6
+
+    def conductance(**changes):
+        return nt.Crossbar.standard(**changes).wires.conductance
+
+    assert conductance() == conductance(cells=None) == conductance(cells=Leaky(0.1)) == 5e-6
+    assert conductance(cells=nt.ReRAM()) == pytest.approx(79.19e-6)
+    assert conductance(cells=nt.PCM(full_conductance=50)) == 50e-6
+    assert conductance(cells=Stated(0.1)) == conductance(cells=Stated(0.1).scaled(2)) == 40e-6
+    assert conductance(cells=nt.ReRAM(), wires=nt.Wires(1, 1, 1e-6)) == 1e-6
+    with pytest.raises(ValueError, match="span_siemens must lie between"):
+        conductance(cells=Stated(0.1, span_siemens=40))
 
 
 @pytest.mark.parametrize(("bits", "slices"), [(4, 1), (4, 3), (4, 4), (8, 2), (8, 3), (1, 1)])

@@ -10,7 +10,7 @@ from scipy.sparse.linalg import splu
 from torch import nn
 
 import noisytorch as nt
-from noisytorch.devices.tiles.wires import plain_wires, through_wires
+from noisytorch.devices.tiles.wires import estimated, plain_estimate
 
 
 def resistors(cells, wires):
@@ -91,11 +91,43 @@ def test_a_nodal_solve_agrees_up_to_a_loss_of_a_third(outputs, inputs, is_positi
     assert missed < 0.003
 
 
+WEIGHTS = {
+    "gaussian": torch.randn,
+    "positive": torch.rand,
+    "triangle": lambda *shape: torch.ones(shape).triu() + 0.01,
+    "rank one": lambda outputs, inputs: torch.randn(outputs, 1) * torch.randn(inputs),
+}
+
+
+@pytest.mark.parametrize("kind", WEIGHTS)
+@pytest.mark.parametrize(
+    ("outputs", "inputs", "ohms"), [(50, 100, 2.5), (100, 50, 2.5), (70, 70, 25), (7, 130, 10)]
+)
+def test_a_nodal_solve_agrees_within_a_percent_under_heavy_loads(outputs, inputs, ohms, kind):
+    layer, x = deployed(outputs, inputs, wires := nt.Wires(ohms, ohms, 1 / 2000))
+    layer.weight.copy_(WEIGHTS[kind](outputs, inputs))
+    layer.weight.div_(layer.weight.abs().amax(1, keepdim=True))
+    x, weight = torch.cat([x[:8], x[:8].abs()]), layer.weight.double().numpy()
+    plus, minus = (by_nodal_solve(w.clip(0), wires, x.double().numpy()) for w in (weight, -weight))
+    exact = torch.tensor(plus - minus).reshape(2, -1)
+    lost, missed = (y.view(2, -1) - exact for y in (x @ layer.weight.T, layer(x)))
+    assert lost.norm() > (x @ layer.weight.T).norm() / 3
+    assert (missed.norm(dim=1) < 0.01 * exact.norm(dim=1)).all()
+
+
+def test_the_snr_functions_pass_through_heavy_wires():
+    layer, x = deployed(3, 60, nt.Wires(200, 5, 1 / 2000), nt.WeightNoise(0.003))
+    layer.weight.copy_(layer.weight.sign() * (1 + layer.weight.abs()))
+    measured = nt.measure_snr(layer, x[0], repeats=2000)
+    predicted = nt.predict_snr(layer, x[0], method="gradient", rtol=0.01)
+    torch.testing.assert_close(predicted.std, measured.std, rtol=0.07, atol=0)
+
+
 @pytest.mark.parametrize(("row", "column"), [(0, 1), (1, 0), (3, 2), (1e6, 1e6), (0, 0)])
 def test_the_kernel_is_the_plain_form(row, column):
     plus, minus = torch.rand(2, 3, 2, 51, 67)
-    found = through_wires(plus, minus, nt.Wires(row, column, 1e-3))
-    torch.testing.assert_close(found, plain_wires(plus, minus, row * 1e-3, column * 1e-3))
+    wires = nt.Wires(row, column, 1e-3)
+    torch.testing.assert_close(estimated(plus, minus, wires), plain_estimate(plus, minus, wires))
 
 
 @pytest.mark.parametrize("cells", [None, nt.ReRAM(scale=1e-3)])

@@ -116,6 +116,11 @@ def test_each_kind_at_a_site_has_its_closed_form():
     assert_shares(nt.blame(site, x).shares[""], kinds)
 
 
+class Weak(Leaky):
+    def apply(self, weight, age, draw):
+        return 0.9 * super().apply(weight, age, draw)
+
+
 @pytest.mark.parametrize("on_tiles", [False, True])
 def test_drift_and_a_users_own_cells_are_blamed(on_tiles):
     layer, x = nn.Linear(32, 16, bias=False), torch.randn(64, 32)
@@ -131,6 +136,10 @@ def test_drift_and_a_users_own_cells_are_blamed(on_tiles):
         return nt.blame(nt.age(model, 1e6), x).by_cause
 
     assert_shares(shares(Leaky(0.1)), {"drift": (1 - 1e6**-0.01) ** 2, "programming": 0.01})
+    fixed, later = 0.1, (1 + 1e6) ** -0.01
+    lost = 1 - (1 - fixed) * later
+    assert_shares(shares(Weak(0.0)), {"distortion": fixed, "drift": lost - fixed})
+    assert list(nt.blame(nt.age(layer, 0), x).by_cause) == ["distortion"]
     assert_shares(shares(Restless(0.02)), {"etching": 2, "creep": 1, "hum": 1})
 
 

@@ -2,17 +2,18 @@
 
 import functools
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from statistics import NormalDist
-from typing import Any
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from noisytorch._checks import check_level
+from noisytorch._checks import check_flag, check_level
 from noisytorch._display import without_defaults
 from noisytorch.convert.layers.matrix import Matrix, Read
-from noisytorch.devices.cells.model import CellDraw, CellModel
+from noisytorch.devices.cells.model import CellDraw, CellModel, Seconds
 from noisytorch.noise.chip import CellNormals, Streams
 
 
@@ -27,19 +28,23 @@ class WeightNoise(CellModel):
         read: Std of the error that is fresh for each read, as a fraction of max|W|.
         stuck: The share of a chip's cells that are held at zero.
         stuck_high: The share that are held at max|W|, with the sign of their weight.
+        drift_compensation: As for any `CellModel`.
     """
 
     programming: float = 0.0
     read: float = 0.0
     stuck: float = 0.0
     stuck_high: float = 0.0
+    drift_compensation: bool = field(default=False, kw_only=True)
 
-    traces_age = True
+    traces_age = is_elementwise = True
     _thresholds = -math.inf, math.inf  # A cell is stuck if its standard normal lies outside.
 
     def __post_init__(self) -> None:
         for name in ("programming", "read", "stuck", "stuck_high"):
             object.__setattr__(self, name, check_level(name, getattr(self, name)))
+        compensates = check_flag("drift_compensation", self.drift_compensation)
+        object.__setattr__(self, "drift_compensation", compensates)
         if (share := self.stuck + self.stuck_high) > 1:
             raise ValueError(
                 f"stuck is a share of the cells, from 0 to 1 with stuck_high, but is {share}."
@@ -78,11 +83,11 @@ class WeightNoise(CellModel):
     def is_zero(self) -> bool:
         return not (self.programming or self.read or self.stuck or self.stuck_high)
 
-    def matrix(self, weight: Tensor, peak: Tensor, age: float, normals: CellNormals) -> Matrix:
-        def draw(kind: str, device: int = 0, *, per: str = "chip") -> Any:
-            return 0.0 if per == "read" else normals(kind, device, per)
+    def matrix(self, weight: Tensor, peak: Tensor, age: Seconds, normals: CellNormals) -> Matrix:
+        def draw(kind: str, device: int = 0, *, per: str = "chip") -> Tensor:
+            return weight.new_zeros(()) if per == "read" else normals(kind, device, per)
 
-        return self._with_reads(self.store(weight, peak, age, draw), peak)
+        return self._with_reads(self.store(weight, peak, 0.0, draw), peak)
 
     def fused_matrix(self, weight: Tensor, peak: float, age: float, streams: Streams) -> Matrix:
         cells, run_split = _kernels()
@@ -94,7 +99,7 @@ class WeightNoise(CellModel):
         run_split(cells.store_cells, blocks, count, *addresses, count, settings, keys)
         return self._with_reads(out, out.new_full((), peak)) if self.read else Matrix(out)
 
-    def smoothed(self, weight: Tensor, peak: Tensor, age: float, normals: CellNormals) -> Matrix:
+    def smoothed(self, weight: Tensor, peak: Tensor, age: Seconds, normals: CellNormals) -> Matrix:
         jumps = (self.stuck, weight), (self.stuck_high, peak * _top(weight) - weight)
         for side, (share, jump) in enumerate(jumps):
             if spread := math.sqrt(share * (1 - share)):
@@ -114,7 +119,7 @@ def _top(weight: Tensor) -> Tensor:
 
 
 @functools.cache
-def _kernels() -> tuple[Any, Any]:
+def _kernels() -> tuple[ModuleType, Callable[..., None]]:
     from noisytorch._kernels import cells
     from noisytorch._kernels.threads import run_split
 

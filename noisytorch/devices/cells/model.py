@@ -4,15 +4,14 @@ import functools
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
 
-from noisytorch._checks import check_level
+from noisytorch._checks import check_flag, check_level
 from noisytorch.convert.layers.matrix import Matrix, Read
 from noisytorch.noise.chip import CellNormals, Streams
-from noisytorch.noise.complex_signals import as_pairs
 from noisytorch.noise.error_model import (
     ANY_SHAPE,
     ErrorModel,
@@ -22,9 +21,13 @@ from noisytorch.noise.error_model import (
     probe_values,
 )
 
+Seconds = float | Tensor  # Compiled code gives a tensor to a model that `traces_age`.
+_Key = tuple[str, int, str]  # A draw's kind, device and `per`.
+_Formula = Callable[["CellDraw"], Tensor]
+
 
 class Devices(NamedTuple):
-    """The positive and the negative conductances: now and, to compensate drift, at first."""
+    """The positive and the negative conductances: now and, if found on the way, at first."""
 
     now: Sequence[Tensor]
     programmed: Sequence[Tensor] | None = None
@@ -54,7 +57,7 @@ class _Draws:
 
     def __init__(self, normals: CellNormals, like: Tensor) -> None:
         self._normals, self._like = normals, like
-        self.made: dict[tuple[str, int, str], Tensor] = {}
+        self.made: dict[_Key, Tensor] = {}
 
     def __call__(self, kind: str, device: int = 0, *, per: str = "chip") -> Tensor:
         if per not in ("chip", "age", "read"):
@@ -66,7 +69,7 @@ class _Draws:
     def _filled(self, value: float) -> Tensor:
         return self._like.new_full((), value).expand(self._like.shape)
 
-    def varied(self, formula: Callable[[CellDraw], Tensor], key: Any, value: float) -> Tensor:
+    def varied(self, formula: _Formula, key: _Key, value: float) -> Tensor:
         """Return the formula with one draw at a value."""
         before, self.made[key] = self.made[key], self._filled(value)
         out = formula(self)
@@ -76,18 +79,33 @@ class _Draws:
 
 @dataclass(frozen=True)
 class CellModel(ErrorModel):
-    """The base of all cell models. Yours is a frozen dataclass with one method, `apply`."""
+    """The base of all cell models. Yours is a frozen dataclass with one method, `apply`.
+
+    It may also have these two fields.
+
+    Attributes:
+        drift_compensation: Whether the chip measures by how much its weights have shrunk, and
+            multiplies its outputs to make up for it.
+        span_siemens: The conductance that a full weight adds to a device, or None if unknown.
+    """
 
     _FORMULA = ("apply", "store", "conductances")
     _SHORT_CUTS = (
         *("scaled", "is_zero", "traces_age", "matrix", "smoothed", "conductances", "devices"),
-        *("fused_matrix", "fused_devices", "for_parts"),
+        *("fused_matrix", "fused_devices", "for_parts", "is_elementwise"),
     )
 
+    # An annotation would make these fields, which then came first in every subclass.
+    drift_compensation = False
+    span_siemens = cast(float | None, None)
     traces_age = False  # Whether compiled code may give `apply` its age as a tensor.
+    is_elementwise = False  # Whether a cell ignores all others, so that any layout will do.
 
     def apply(self, weight: Tensor, age: float, draw: CellDraw) -> Tensor:
-        """Return what cells hold `age` seconds after they were given `weight`, from -1 to 1."""
+        """Return what cells hold `age` seconds after they were given `weight`, from -1 to 1.
+
+        `weight` is shaped (..., outputs, inputs).
+        """
         if (sides := self.conductances(weight, age, draw)) is None:
             raise NotImplementedError(
                 f"{type(self).__name__} must define apply(weight, age, draw)."
@@ -102,7 +120,7 @@ class CellModel(ErrorModel):
         return None
 
     def devices(self, weight: Tensor, age: float, draw: CellDraw) -> Devices | None:
-        """Return the conductances, with what drift compensation needs."""
+        """Return the conductances, once their shapes are checked."""
         now = self.conductances(weight, age, draw)
         return None if now is None else Devices([self.checked(side, weight) for side in now])
 
@@ -124,9 +142,9 @@ class CellModel(ErrorModel):
         """Whether the cells are known to be exact."""
         return False
 
-    def matrix(self, weight: Tensor, peak: Tensor, age: float, normals: CellNormals) -> Matrix:
+    def matrix(self, weight: Tensor, peak: Tensor, age: Seconds, normals: CellNormals) -> Matrix:
         """Return one chip's mean values, and the spread of each kind of its read noise."""
-        draws, formula = _Draws(normals, weight), functools.partial(self.store, weight, peak, age)
+        draws, formula = _Draws(normals, weight), self._formula(weight, peak, age)
         values = centre = formula(draws)
         reads = []
         for key in [key for key in draws.made if key[2] == "read"]:
@@ -146,23 +164,27 @@ class CellModel(ErrorModel):
         """The same for `devices`."""
         return None
 
-    def chip_devices(self, weight: Tensor, age: float, normals: CellNormals) -> Devices | None:
+    def chip_devices(self, weight: Tensor, age: Seconds, normals: CellNormals) -> Devices | None:
         """Return `devices` for one chip, without read noise."""
-        return self.devices(weight, age, _Draws(normals, weight))
+        return self.devices(weight, cast(float, age), _Draws(normals, weight))
 
     def fixed_kinds(self, age: float) -> list[str]:
         """Return the kinds of draw that stay between reads. Raise if the model lacks this age."""
-        draws, _ = self._probed(weight := probe_values())
-        self.store(weight, weight.new_ones(()), age, draws)
-        return list(dict.fromkeys(kind for kind, _, per in draws.made if per != "read"))
+        last_age, kinds = vars(self).get("_last_kinds", (None, ()))
+        if age != last_age:  # Every new chip asks again.
+            draws, _ = self._probed(weight := probe_values())
+            self.store(weight, weight.new_ones(()), age, draws)
+            kinds = tuple(dict.fromkeys(kind for kind, _, per in draws.made if per != "read"))
+            vars(self)["_last_kinds"] = age, kinds
+        return list(kinds)
 
-    def smoothed(self, weight: Tensor, peak: Tensor, age: float, normals: CellNormals) -> Matrix:
+    def smoothed(self, weight: Tensor, peak: Tensor, age: Seconds, normals: CellNormals) -> Matrix:
         """Do `matrix` at draws of zero, so that its slopes against them give the variance.
 
         A draw that acts through a step, as for stuck cells, becomes a Gaussian of equal variance.
         """
         held = self.matrix(weight, peak, age, normals)
-        draws, formula = _Draws(normals, weight), functools.partial(self.store, weight, peak, age)
+        draws, formula = _Draws(normals, weight), self._formula(weight, peak, age)
         values, _ = held.weight, formula(draws)
         for key in [key for key in draws.made if key[2] != "read"]:
             varied = functools.partial(draws.varied, formula, key)
@@ -184,12 +206,21 @@ class CellModel(ErrorModel):
         """Whether any draw is new for each read."""
         return bool(self._rules)
 
-    def _probed(self, weight: Tensor) -> tuple[_Draws, Callable[[CellDraw], Tensor]]:
+    @functools.cached_property
+    def may_distort(self) -> bool:
+        """Whether the cells may have an error at an age of 0, with all draws at zero."""
+        draws, formula = self._probed(weight := torch.cat([-probe_values(), probe_values()]))
+        return not (self.is_elementwise and torch.allclose(formula(draws), weight, atol=1e-6))
+
+    def _formula(self, weight: Tensor, peak: Tensor, age: Seconds) -> _Formula:
+        return functools.partial(self.store, weight, peak, cast(float, age))
+
+    def _probed(self, weight: Tensor) -> tuple[_Draws, _Formula]:
         draws = _Draws(lambda *_: torch.zeros_like(weight), weight)
-        return draws, functools.partial(self.store, weight, weight.new_ones(()), 0.0)
+        return draws, self._formula(weight, weight.new_ones(()), 0.0)
 
     @functools.cached_property
-    def _rules(self) -> dict[Any, Rule]:
+    def _rules(self) -> dict[_Key, Rule]:
         draws, formula = self._probed(probe_values())
         formula(draws)
         reads = [key for key in draws.made if key[2] == "read"]
@@ -202,6 +233,10 @@ class ScaledCells(CellModel):
 
     cells: CellModel
     factor: float
+
+    def __post_init__(self) -> None:
+        for name in ("drift_compensation", "span_siemens", "is_elementwise"):
+            object.__setattr__(self, name, getattr(self.cells, name))
 
     def store(self, weight: Tensor, peak: Tensor, age: float, draw: CellDraw) -> Tensor:
         return weight + self.factor * (self.cells.store(weight, peak, age, draw) - weight)
@@ -217,28 +252,30 @@ class ScaledCells(CellModel):
         return self.factor == 0 or self.cells.is_zero
 
     @property
-    def _rules(self) -> dict[Any, Rule]:
+    def _rules(self) -> dict[_Key, Rule]:
         return self.cells._rules
 
 
-def matrix_of(
-    cells: CellModel, weight: Tensor, hold: Callable[[CellModel, Tensor, Tensor], Matrix]
-) -> Matrix:
-    """Return `hold(cells, weight, max|W|)`. Each part of a complex weight gets its own cell."""
-    if not weight.is_complex():
-        return hold(cells, weight, weight.abs().amax())
-    held = hold(cells.for_parts(), as_pairs(weight), weight.abs().amax())
-    spreads = ((k, s.norm(dim=-1) if s.ndim else s * 2**0.5) for k, s in held.reads)
-    return Matrix(torch.complex(*held.weight.unbind(-1)), tuple(Read(*read) for read in spreads))
+def check_siemens(name: str, value: object) -> float:
+    """Return a cell's conductance as a float, or raise unless it can be in siemens."""
+    if not 0 < (siemens := check_level(name, value)) < 0.1:
+        raise ValueError(
+            f"{name} must lie between 0 and 0.1 siemens, but is {siemens:g}. Write 25 "
+            "microsiemens as 25e-6."
+        )
+    return siemens
 
 
-def check_cells(name: str, cells: Any) -> CellModel:
+def check_cells(name: str, cells: object) -> CellModel:
     """Return `cells`, or raise unless it is a model that works."""
     if not isinstance(cells, CellModel):
         raise TypeError(
             f"{name} must be WeightNoise(...), PCM() or another CellModel, but is {cells!r}."
         )
     cells.check_class()
+    check_flag("drift_compensation", cells.drift_compensation)
+    if cells.span_siemens is not None:
+        check_siemens("span_siemens", cells.span_siemens)
 
     def run(weight: Tensor) -> Tensor:
         draws, formula = cells._probed(weight)

@@ -19,6 +19,8 @@ class DevicePairs(CellModel):
     drift_compensation: bool = False
     scale: float = 1.0
 
+    is_elementwise = True
+
     def __post_init__(self) -> None:
         object.__setattr__(self, "scale", check_level("scale", self.scale))
         compensates = check_flag("drift_compensation", self.drift_compensation)
@@ -39,12 +41,13 @@ class DevicePairs(CellModel):
         raise NotImplementedError
 
     def apply(self, weight: Tensor, age: float, draw: CellDraw) -> Tensor:
-        return _difference(self._both(weight, age, draw))
+        plus, minus = self._both(weight, age, draw).now
+        return plus - minus
 
     def _both(self, weight: Tensor, age: float, draw: CellDraw) -> Devices:
         sides = (self._device(target, age, draw, at) for at, target in enumerate(by_sign(weight)))
         programmed, now = zip(*sides, strict=True)
-        return Devices(now, programmed if self.drift_compensation else None)
+        return Devices(now, programmed)
 
     devices = _both
 
@@ -52,19 +55,7 @@ class DevicePairs(CellModel):
         self, weight: Tensor, peak: float, age: float, streams: Streams
     ) -> Matrix | None:
         devices = self.fused_devices(weight / (peak or 1), age, streams)
-        return devices and Matrix(_difference(devices).mul_(peak))
+        return devices and Matrix((devices.now[0] - devices.now[1]).mul_(peak))
 
     def __repr__(self) -> str:
         return without_defaults(self)
-
-
-def compensation(programmed: Tensor, now: Tensor, dims: tuple[int, ...]) -> Tensor:
-    """Return the factor that gives weights the mean magnitude that they had after programming."""
-    return programmed.abs().mean(dims) / now.abs().mean(dims).clamp(min=1e-30)
-
-
-def _difference(devices: Devices) -> Tensor:
-    now = devices.now[0] - devices.now[1]
-    if devices.programmed is None:
-        return now
-    return now * compensation(devices.programmed[0] - devices.programmed[1], now, ())

@@ -2,14 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from noisytorch._checks import check_level, check_numbers, check_positive
-from noisytorch.devices.cells.model import CellDraw, Devices
+from noisytorch.devices.cells.model import CellDraw, Devices, Seconds
 from noisytorch.devices.cells.pairs import DevicePairs
 from noisytorch.noise.chip import Streams
 
@@ -26,8 +24,8 @@ class PCM(DevicePairs):
     each age of a chip and counts as the kind `read`. Below, r is a conductance over the full one.
 
     Attributes:
-        drift_compensation: Scale each tile, or else each matrix, by its mean|W| after programming
-            over that now.
+        drift_compensation: Whether the chip measures by how much its weights have shrunk, and
+            multiplies its outputs to make up for it.
         scale: Multiplies the programming error, the drift exponents and the 1/f noise.
         full_conductance: Microsiemens of the largest weight.
         programming: (a, b, c) of the error's std, a + b r + c r^2 microsiemens.
@@ -60,6 +58,7 @@ class PCM(DevicePairs):
             n: check_positive(n, own[n]) for n in ("full_conductance", "first_read", "read_time")
         }
         own |= {n: check_level(n, own[n]) for n in ("flicker", "flicker_power", "most_flicker")}
+        own["span_siemens"] = self.full_conductance / 1e6
         if self.read_time > self.first_read:
             raise ValueError("read_time must be at most first_read. Both are in seconds.")
 
@@ -70,7 +69,6 @@ class PCM(DevicePairs):
         spread = (a + target * (b + c * target)) * (self.scale / self.full_conductance)
         programmed = drifted = (target + spread * draw("programming", side)).clamp(min=0)
         time = age + self.first_read
-        log: Any = torch.log if isinstance(age, Tensor) else math.log
         if isinstance(age, Tensor) or age:
             level = target.clamp(min=1e-7).log()
             mean, std = (
@@ -78,11 +76,11 @@ class PCM(DevicePairs):
                 for slope, at_top, low, high in (self.drift_mean, self.drift_std)
             )
             exponent = (mean + std * draw("drift", side)).abs()
-            drifted = programmed * (exponent * (-self.scale * log(time / self.first_read))).exp()
+            drifted = programmed * (exponent * (-self.scale * _log(time / self.first_read))).exp()
         size, power, cap = self.flicker, self.flicker_power, self.most_flicker
         # The published cap binds long before its floor of 1e-3 on the power does.
         flicker = (size * programmed.clamp(min=1e-3).pow(-power)).clamp(max=cap)
-        bandwidth = log((time + self.read_time) / (2 * self.read_time)) ** 0.5
+        bandwidth = _log((time + self.read_time) / (2 * self.read_time)) ** 0.5
         now = drifted * (1 + flicker * (self.scale * bandwidth) * draw("read", side, per="age"))
         return programmed, now.clamp(min=0)
 
@@ -114,4 +112,8 @@ class PCM(DevicePairs):
             np.array(constants, np.float32),
             keys,
         )
-        return Devices(now.unbind(), programmed.unbind() if self.drift_compensation else None)
+        return Devices(now.unbind(), programmed.unbind())
+
+
+def _log(value: Seconds) -> Seconds:
+    return value.log() if isinstance(value, Tensor) else math.log(value)

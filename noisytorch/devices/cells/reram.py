@@ -20,6 +20,9 @@ class ReRAM(DevicePairs):
     Devices", and is drawn once for each age. An age of 0 is the end of programming, and any
     other counts as at least a second. Below, g is in microsiemens and t in seconds.
 
+    Falcone et al. hold a weight in one device. The pair is our choice, as a tile has one array for
+    each sign, so the errors of the idle device add to theirs.
+
     Attributes:
         drift_compensation: As for `PCM`.
         scale: Multiplies every error.
@@ -46,6 +49,7 @@ class ReRAM(DevicePairs):
         own["read_time"] = check_positive("read_time", self.read_time)
         if not 0 <= self.span[0] < self.span[1]:
             raise ValueError(f"span must be (lowest, highest) microsiemens, but is {self.span}.")
+        own["span_siemens"] = (self.span[1] - self.span[0]) / 1e6
 
     def _device(
         self, target: Tensor, age: float, draw: CellDraw, side: int

@@ -44,6 +44,8 @@ class CellTable(CellModel):
     levels: tuple[tuple[float, ...], ...]
     errors: tuple[tuple[tuple[float, ...], ...], ...]
 
+    is_elementwise = True
+
     @classmethod
     def fit(cls, programmed: Any, read: Any, ages: Any = None, *, full_scale: float) -> "CellTable":
         """Make a table from measurements, with one row for each reading.

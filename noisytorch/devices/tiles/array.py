@@ -16,8 +16,9 @@ from noisytorch.devices.array import ChipArray, real_values
 from noisytorch.devices.tiles.crossbar import Crossbar
 from noisytorch.devices.tiles.fused import fits_kernel, read_fused
 from noisytorch.devices.tiles.fused_gradient import has_fused_gradient, read_with_gradient
+from noisytorch.devices.tiles.held import Tiles
 from noisytorch.devices.tiles.mapping import centre_bias, mapped_weights
-from noisytorch.devices.tiles.programming import Setup, Tiles, program_tiles
+from noisytorch.devices.tiles.programming import Setup, program_tiles
 from noisytorch.devices.tiles.reading import read_tiles
 from noisytorch.noise.chip import Chip, ChipDraws
 from noisytorch.noise.draws import White

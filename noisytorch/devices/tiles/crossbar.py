@@ -4,12 +4,13 @@ from dataclasses import KW_ONLY, dataclass, replace
 
 from noisytorch._checks import check_bits, check_count, check_level
 from noisytorch._display import without_defaults
-from noisytorch.devices.cells.model import CellModel, check_cells
+from noisytorch.devices.cells.model import CellModel, check_cells, check_siemens
 from noisytorch.devices.cells.pcm import PCM
 from noisytorch.noise.law import NoiseLaw, check_noise
 from noisytorch.noise.laws.gaussian import Noise
 
 MOST_COPIES = 1024
+_MOST_HALVINGS = 10
 _MOST_WEIGHT_BITS = 24  # A float32 counts no further.
 
 
@@ -31,13 +32,9 @@ class Wires:
     conductance: float
 
     def __post_init__(self) -> None:
-        for name in ("row", "column", "conductance"):
+        for name in ("row", "column"):
             object.__setattr__(self, name, check_level(name, getattr(self, name)))
-        if not 0 < self.conductance < 0.1:
-            raise ValueError(
-                f"conductance must lie between 0 and 0.1 siemens, but is {self.conductance:g}. "
-                "Write 25 microsiemens as 25e-6."
-            )
+        object.__setattr__(self, "conductance", check_siemens("conductance", self.conductance))
 
 
 @dataclass(frozen=True, repr=False)
@@ -60,7 +57,7 @@ class Crossbar:
             column's weights w and inputs u.
         input_scaling: "fixed" divides the inputs by a calibrated range. "sample" divides each
             vector by its largest magnitude, and halves one whose output would clip, up to ten
-            times.
+            times and only while the input converter still resolves it.
         wires: Their resistance, or None.
         weight_bits: Weights are rounded to this many bits, of which one is the sign.
         slices: The number of cells that share those bits, each on a tile of its own.
@@ -127,7 +124,12 @@ class Crossbar:
 
         The paper is "Hardware-aware training for large-scale and diverse deep learning inference
         workloads using in-memory computing-based accelerators".
+
+        Its wires carry cells of 5 microsiemens, as in aihwkit. If you pass `cells` that state their
+        `span_siemens`, the wires carry those instead.
         """
+        cells = changes.get("cells")
+        span = check_cells("cells", cells).span_siemens if cells is not None else None
         tile = cls(
             PCM(drift_compensation=True),
             input_bits=8,
@@ -136,7 +138,7 @@ class Crossbar:
             noise=Noise(additive=0.04),
             read_noise=0.0175,
             input_scaling="fixed",
-            wires=Wires(row=0.0, column=0.35, conductance=5e-6),
+            wires=Wires(row=0.0, column=0.35, conductance=span or 5e-6),
         )
         return replace(tile, **changes)  # type: ignore[arg-type]
 
@@ -177,6 +179,13 @@ class Crossbar:
     def needs_ranges(self) -> bool:
         """Whether the tiles cannot run without calibration."""
         return self.input_scaling == "fixed" or self.calibrates_outputs
+
+    @property
+    def most_halvings(self) -> int:
+        """How often a vector may be halved. Its largest input must keep two of its bits."""
+        if self.input_bits is None:
+            return _MOST_HALVINGS
+        return min(max(self.input_bits - 2, 0), _MOST_HALVINGS)
 
     @property
     def slice_bits(self) -> list[int]:

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from noisytorch.devices.tiles.programming import TINY, Tiles
-from noisytorch.devices.tiles.reading import MOST_HALVINGS, NEARLY, gaussian_response
+from noisytorch.devices.tiles.held import TINY, Tiles
+from noisytorch.devices.tiles.reading import NEARLY, gaussian_response
 from noisytorch.noise.draws import draw_key
 from noisytorch.noise.settings import Range
 
@@ -77,7 +77,7 @@ def _packed(tiles: Tiles) -> tuple[np.ndarray, ...]:
     if tiles.reads:
         of_tile = crossbar.read_noise**2 * tiles.values.abs()
         variances = _panels(sum((spread.square() for _, spread in tiles.reads), of_tile))
-    halvings = MOST_HALVINGS if tiles.input_ranges is None and tiles.output_range else 0
+    halvings = crossbar.most_halvings if tiles.input_ranges is None and tiles.output_range else 0
     bits, read_noise = (
         (crossbar.input_bits, crossbar.output_bits),
         1.0 if tiles.reads else crossbar.read_noise,

@@ -9,8 +9,8 @@ from torch.nn import functional as F
 
 from noisytorch._compat import bare_apply, is_bare
 from noisytorch.devices.tiles.fused import read_fused
+from noisytorch.devices.tiles.held import Tiles
 from noisytorch.devices.tiles.mapping import mapped_inputs, unmapped_inputs
-from noisytorch.devices.tiles.programming import Tiles
 from noisytorch.devices.tiles.reading import converted, sample_ranges
 from noisytorch.noise.chip import Chip
 from noisytorch.noise.draws import draw_key

@@ -1,27 +1,30 @@
 """From a matrix to the tiles that hold it on one chip, at one age."""
 
 import math
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from noisytorch._compat import is_bare, without_transforms
-from noisytorch.convert.layers.matrix import Matrix, Read
-from noisytorch.devices.cells.model import CellModel, Devices, by_sign
-from noisytorch.devices.cells.pairs import compensation
+from noisytorch._compat import without_transforms
+from noisytorch.devices.cells.holding import Held, hold, is_plain
+from noisytorch.devices.cells.layout import Layout
+from noisytorch.devices.cells.model import CellModel, by_sign
+from noisytorch.devices.tiles.compensation import drift_factors
 from noisytorch.devices.tiles.crossbar import Crossbar, Wires
 from noisytorch.devices.tiles.grid import Grid
-from noisytorch.devices.tiles.mapping import Mapping, centre_bias, mapped_weights, unmapped_weights
-from noisytorch.devices.tiles.wires import losses, through_wires
+from noisytorch.devices.tiles.held import TINY, Tiles
+from noisytorch.devices.tiles.mapping import Mapping, centre_bias, mapped_weights
+from noisytorch.devices.tiles.wires import estimated, losses, through_wires
 from noisytorch.noise.chip import ChipDraws
 from noisytorch.noise.constants import constant_like
 from noisytorch.noise.learned import factor_of
 from noisytorch.noise.settings import Range
 
-TINY = 2.0**-50  # The scale of an all-zero column or input, which must still pass a gradient.
 _LEFT_BY_WIRES, _MOST_ROUNDS = 1e-3, 12
+_LARGE = 2**16
+_ON_TILES = Layout(outputs=(3,), inputs=(2,))
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,47 +73,6 @@ class Setup:
         return now
 
 
-@dataclass(eq=False)
-class Tiles:
-    """A matrix as its tiles hold it.
-
-    Attributes:
-        values: The weights that they apply, shaped (bands, tiles, rows, columns). A full one is 1.
-        scales: Take each column's result back to the matrix's units: (bands, tiles, 1, columns).
-        reads: The cells' own read noise.
-        bias: The digital bias that the mapping needs.
-        input_ranges: Shaped (bands, 1, 1, 1), or None for scaling by sample.
-        output_factor: Multiplies `output_range` while that is being learned.
-        packed: Where the fused kernel keeps its form of all this.
-    """
-
-    crossbar: Crossbar
-    grid: Grid
-    mapping: Mapping | None
-    values: Tensor
-    scales: Tensor
-    reads: tuple[Read, ...]
-    bias: Tensor | None
-    input_ranges: Tensor | None
-    output_range: float | None
-    output_factor: Tensor | None = None
-    packed: Any = field(default=None, init=False)
-
-    def stretched(self, factors: Tensor) -> "Tiles":
-        """Return them with the ranges multiplied by factors, in the order of `Setup.learned`."""
-        factors, inputs = factors.to(self.values), self.input_ranges
-        count = 0 if inputs is None else len(inputs)
-        return replace(
-            self,
-            input_ranges=None if inputs is None else inputs * factors[:count].view_as(inputs),
-            output_factor=factors[-1] if len(factors) > count else None,
-        )
-
-    def dense(self) -> Tensor:
-        """Return the matrix that they apply, shaped (groups, outputs, inputs)."""
-        return unmapped_weights(self.values * self.scales, self.mapping, self.grid)
-
-
 class Targets(NamedTuple):
     """What exact cells would be given, and its scales, as in `Tiles`."""
 
@@ -124,11 +86,10 @@ def program_tiles(
     """Put a matrix shaped (groups, outputs, inputs) on tiles."""
     grid, mapping = Grid.of(weight.shape, crossbar), setup.mapping and setup.mapping.like(weight)
     aim = targets(mapped_weights(weight, mapping, grid), crossbar, setup)
-    values, scales, reads = in_cells(aim, crossbar, age, draws)
     ranges = setup.input_ranges if crossbar.input_scaling == "fixed" else None
     ranges = None if ranges is None else constant_like(ranges, weight).view(-1, 1, 1, 1)
     limit, bias = crossbar.output_range or setup.output_range, centre_bias(weight, mapping)
-    return Tiles(crossbar, grid, mapping, values, scales, reads, bias, ranges, limit)
+    return in_cells(Tiles(crossbar, grid, mapping, *aim, (), bias, ranges, limit), age, draws)
 
 
 def targets(laid: Tensor, crossbar: Crossbar, setup: Setup) -> Targets:
@@ -139,7 +100,7 @@ def targets(laid: Tensor, crossbar: Crossbar, setup: Setup) -> Targets:
         clip = math.sqrt(setup.clip**2 + 1.6 * math.log(crossbar.copies))
         peaks = peaks * (norms * (clip / math.sqrt(laid.shape[-2]))).clamp(max=1)
     scales = peaks.masked_fill(peaks == 0, TINY)
-    values = ((laid / scales).clamp(-1, 1) if setup.clip else laid / scales).contiguous()
+    values = _contiguous((laid / scales).clamp(-1, 1) if setup.clip else laid / scales)
     if setup.mapping and setup.mapping.undoes_wires and crossbar.wires:
         values, scales = _raised(values, scales, crossbar.wires, _floor(crossbar.cells))
     if crossbar.weight_bits:
@@ -147,6 +108,18 @@ def targets(laid: Tensor, crossbar: Crossbar, setup: Setup) -> Targets:
     if (copies := crossbar.copies) > 1:
         values, scales = values.repeat(1, copies, 1, 1), scales.repeat(1, copies, 1, 1) / copies
     return Targets(values, scales)
+
+
+def _contiguous(values: Tensor) -> Tensor:
+    """Weights lie transposed on tiles, and torch takes six times as long to copy large ones."""
+    if values.is_contiguous() or values.numel() < _LARGE or not is_plain(values):
+        return values.contiguous()
+    from noisytorch._kernels.threads import run_split
+    from noisytorch._kernels.tiles import copy_tiles
+
+    out = values.new_empty(values.shape)
+    run_split(copy_tiles, len(out), out.numel() // 2, out.numpy(), values.numpy())
+    return out
 
 
 def _floor(cells: CellModel | None) -> float:
@@ -160,11 +133,11 @@ def _raised(aim: Tensor, scales: Tensor, wires: Wires, floor: float) -> Targets:
     """Find the targets of which the wires leave `aim`, in as many rounds as their loss needs."""
     loss = sum(losses(wires, aim.shape[-2], aim.shape[-1], floor))
     rounds = math.ceil(math.log(_LEFT_BY_WIRES) / math.log(min(max(loss, 1e-3), 0.6))) - 1
-    values, share = aim, 1.0
+    values, share = aim, aim.new_ones(())
     for _ in range(min(rounds, _MOST_ROUNDS)):
         if rounds > 2:  # Both arrays carry about the same load.
             load = values.abs() / 2 + (floor + 1e-6)
-            share = (through_wires(load, 0 * load, wires) / load).clamp(min=1e-3)  # type: ignore[assignment]
+            share = (estimated(load, 0 * load, wires)[0] / load).clamp(min=1e-3)
         plus, minus = (side + floor if floor else side for side in by_sign(values))
         values = values + (aim - through_wires(plus, minus, wires)) / share
         peaks = values.abs().amax(-2, keepdim=True).clamp(min=1)
@@ -184,26 +157,18 @@ def _sliced(values: Tensor, scales: Tensor, crossbar: Crossbar) -> Targets:
     return Targets(torch.cat(parts, 1), torch.cat(worth, 1))
 
 
-def in_cells(
-    aim: Targets, crossbar: Crossbar, age: float, draws: ChipDraws
-) -> tuple[Tensor, Tensor, tuple[Read, ...]]:
-    """Return the values, scales and read noise that the cells and the wires make of targets."""
-    (values, scales), cells, wires = aim, crossbar.cells, crossbar.wires
-    devices, held = None, Matrix(values)
-    if cells is not None and not cells.is_zero:
-        is_plain = values.dtype == torch.float32 and is_bare(values) and not values.requires_grad
-        streams, normals = draws.streams if is_plain else None, draws.normals(values)
-        devices = streams and cells.fused_devices(values, age, streams)
-        devices = devices or cells.chip_devices(values, age, normals)
-        if devices is None or cells.has_reads:
-            store = cells.smoothed if draws.are_probes else cells.matrix
-            fused = streams and cells.fused_matrix(values, 1.0, age, streams)
-            held = fused or store(values, values.new_ones(()), age, normals)
-    if devices is None and wires is None:
-        return held.weight, scales, held.reads
-    now, programmed = devices or Devices(by_sign(held.weight))
-    values = through_wires(now[0], now[1], wires)
-    if programmed is not None:
-        first = through_wires(programmed[0], programmed[1], wires)
-        scales = scales * compensation(first, values, (-2, -1))[..., None, None].clamp(min=TINY)
-    return values, scales, held.reads
+def in_cells(exact: Tiles, age: float, draws: ChipDraws) -> Tiles:
+    """Return what the cells and the wires make of tiles that hold their targets."""
+    cells, wires = exact.crossbar.cells, exact.crossbar.wires
+
+    def wired(held: Held) -> Tiles:
+        values = through_wires(*held.conductances(), wires) if wires else held.weights()
+        return replace(exact, values=values, reads=held.reads)
+
+    if cells is None or cells.is_zero:
+        return wired(Held([exact.values]))
+    now, at_first = hold(cells, exact.values, age, draws, _ON_TILES)
+    tiles = wired(now)
+    if cells.drift_compensation and age:  # At an age of 0, the reference is the only reading.
+        tiles.scales = tiles.scales * drift_factors(wired(at_first()), tiles, draws)
+    return tiles

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from noisytorch._compat import is_bare
+from noisytorch.devices.tiles.held import TINY, Tiles
 from noisytorch.devices.tiles.mapping import mapped_inputs
-from noisytorch.devices.tiles.programming import TINY, Tiles
 from noisytorch.noise.draws import White, draw_key, fresh, fresh_normals
 from noisytorch.noise.draws import normals as keyed_normals
 from noisytorch.noise.error_model import safe_root
@@ -18,7 +18,6 @@ from noisytorch.noise.laws.gaussian_pass import apply_noise
 from noisytorch.noise.response import Knob, Response, is_proportional
 from noisytorch.noise.settings import Range, Redundancy
 
-MOST_HALVINGS = 10
 NEARLY = 1 - 1e-6  # Half of the top level is a tie, which float errors must not decide.
 READ_NOISE = "read noise"
 _READ_STREAM = 2  # Streams 0 and 1 are those of the law.
@@ -39,13 +38,28 @@ def read_tiles(
     those of the kernel, so that a checkpoint can replay one form with the other, and the gradient
     takes the read noise and each sample's range as constants.
     """
-    crossbar = tiles.crossbar
     driven, sums, ranges = drive(tiles, signal, knob, normals is not None)
+    out = digital_sum(tiles, sensed(tiles, driven, sums, normals, knob, key, ranges), ranges)
+    return out if tiles.bias is None else out + tiles.bias
+
+
+def sensed(
+    tiles: Tiles,
+    driven: Tensor,
+    sums: Tensor,
+    normals: White | None,
+    knob: Knob | None = None,
+    key: Tensor | None = None,
+    ranges: Tensor | None = None,
+) -> Tensor:
+    """Return what the output converters give for the noise-free sums of `drive`."""
+    crossbar = tiles.crossbar
     if normals is None:
         key = draw_key() if key is None and sums.is_cpu else key
         if variances := read_variances(tiles, driven.detach()):
             spread = functools.reduce(torch.add, variances.values()).detach().sqrt()
-            spread = spread * (ranges.detach() / ranges) if ranges.requires_grad else spread
+            if ranges is not None and ranges.requires_grad:
+                spread = spread * (ranges.detach() / ranges)
             draws = (
                 fresh_normals
                 if key is None
@@ -62,8 +76,7 @@ def read_tiles(
         design, factor = (tiles.output_range, crossbar.output_bits, knob), tiles.output_factor
         sums = converted("output", sums if factor is None else sums / factor, *design)
         sums = sums if factor is None else sums * factor
-    out = digital_sum(tiles, sums, ranges)
-    return out if tiles.bias is None else out + tiles.bias
+    return sums
 
 
 def digital_sum(tiles: Tiles, results: Tensor, ranges: Tensor) -> Tensor:
@@ -95,7 +108,7 @@ def drive(
         excess = excess / factor.detach()
     if knob is None and is_bare(excess) and not (excess > 1).any():
         return first
-    halved = excess.log2().ceil().clamp(0, MOST_HALVINGS).exp2() * NEARLY
+    halved = excess.log2().ceil().clamp(0, tiles.crossbar.most_halvings).exp2() * NEARLY
     if factor is not None:  # A narrower range halves more often, which its gradient must see.
         halved = halved * (factor.detach() / factor)
     return read_at(ranges * halved.clamp(min=1), knob)

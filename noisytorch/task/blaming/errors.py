@@ -12,8 +12,8 @@ from noisytorch.convert.places import CONVERTER
 from noisytorch.convert.slots import Slot
 from noisytorch.devices.tiles import reading
 from noisytorch.devices.tiles.fused import fits_kernel, read_fused
+from noisytorch.devices.tiles.held import Tiles
 from noisytorch.devices.tiles.mapping import mapped_inputs, unmapped_inputs
-from noisytorch.devices.tiles.programming import Tiles
 from noisytorch.noise.draws import fresh, fresh_normals
 
 Errors = dict[str, Tensor]

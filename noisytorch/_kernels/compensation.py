@@ -1,0 +1,53 @@
+"""The reads that measure a tile's drift. `devices.tiles.compensation` has the plain torch form."""
+
+from typing import Any
+
+import numpy as np
+from numpy import float32
+
+from noisytorch._kernels.cells import BLOCK, fill_draws
+from noisytorch._kernels.jit import kernel
+from noisytorch._kernels.tiles import convert
+
+
+@kernel
+def _add_noise(out: Any, sums: Any, loads: Any, reads: Any, additive: Any, levels: Any) -> None:
+    read_level, additive_level = levels[0], levels[1]
+    for i in range(len(out)):
+        read = read_level * np.sqrt(abs(loads[i])) * reads[i]
+        out[i] = sums[i] + read + additive_level * additive[i]
+
+
+@kernel
+def _total_magnitude(values: Any) -> Any:
+    total = float32(0)
+    for i in range(len(values)):
+        total += abs(values[i])
+    return total
+
+
+@kernel
+def mean_magnitudes(
+    start: int, stop: int, out: Any, sums: Any, loads: Any, levels: Any, streams: Any
+) -> None:
+    """Measure tiles `start` to `stop`, from their noise-free sums shaped (tiles, results).
+
+    The variance of a result's read noise goes with the magnitude of its load. `levels` has the
+    stds of the read noise and the additive noise, and the converter's range, step and origin.
+    `streams` has a key and a stream for each of the two noises.
+    """
+    count = sums.shape[1]
+    results, draws = np.empty(BLOCK, float32), np.empty((2, BLOCK + 64), float32)
+    for tile in range(start, stop):
+        total = 0.0
+        for first in range(0, count, BLOCK):
+            own, index = results[: min(BLOCK, count - first)], tile * count + first
+            lead = index % 4  # Draws come in fours.
+            for kind in range(2):
+                key, stream = streams[kind]
+                fill_draws(draws[kind], lead + len(own), key, stream, index - lead)
+            exact, load = sums[tile][first:], loads[tile][first:]
+            _add_noise(own, exact, load, draws[0][lead:], draws[1][lead:], levels)
+            convert(own, levels[2], levels[3], levels[4])
+            total += _total_magnitude(own)
+        out[tile] = total / count

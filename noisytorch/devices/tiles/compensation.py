@@ -1,0 +1,110 @@
+"""Drift compensation, as a tile can measure it.
+
+The tile drives its rows one after another, and takes the mean magnitude of all the results. It does
+so after programming and again now, and multiplies its outputs by the ratio. These reads pass the
+wires, the noise and the output converters like any other. Noise adds to the magnitude of a small
+weight, so a tile that is full of them sees less drift than there is.
+
+This is aihwkit's `GlobalDriftCompensation`, except where a converter is too coarse to resolve one
+cell. Several rows are then driven at once, with mixed signs.
+"""
+
+import functools
+import itertools
+import math
+import random
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from noisytorch._compat import without_transforms
+from noisytorch.convert.layers.matrix import Read
+from noisytorch.devices.cells.holding import is_plain
+from noisytorch.devices.tiles.held import Tiles
+from noisytorch.devices.tiles.reading import sensed
+from noisytorch.noise.chip import ChipDraws, Streams
+from noisytorch.noise.constants import constant_like
+from noisytorch.noise.settings import Range
+
+COMPENSATION = "drift compensation"  # The kind of the draws of these reads.
+_STEPS = 12  # Of the converter, that full weights must span. In the standard tile, one spans 12.7.
+
+
+def drift_factors(first: Tiles, now: Tiles, draws: ChipDraws) -> Tensor:
+    """Return each tile's factor, shaped (bands, tiles, 1, 1). It is 1 if a read finds nothing."""
+    before, after = _mean_magnitude(first, draws, "chip"), _mean_magnitude(now, draws, "age")
+    is_blind = (before == 0) | (after == 0)
+    return (before.masked_fill(is_blind, 1) / after.masked_fill(is_blind, 1))[..., None, None]
+
+
+def _mean_magnitude(tiles: Tiles, draws: ChipDraws, per: str) -> Tensor:
+    step = Range(tiles.output_range, tiles.crossbar.output_bits).step if tiles.output_range else 0
+    # With mixed signs, a sum grows as the root of the number of rows.
+    rows = min(max(math.ceil((_STEPS * step) ** 2), 1), tiles.grid.rows)
+    values, driven = _by_read(tiles.values, rows), constant_like(_signs(rows), tiles.values)
+    sums = values if rows == 1 else driven @ values
+    additive = _additive_level(tiles)
+    if draws.streams and additive is not None and not tiles.reads and is_plain(values):
+        loads = values if rows == 1 else values.abs().sum(-2)
+        return _fused(tiles, sums, loads, additive, step, draws.streams, per)
+    numbers = itertools.count()
+    reads = tuple(Read(kind, _by_read(std, rows) if std.ndim else std) for kind, std in tiles.reads)
+    results = sensed(
+        replace(tiles, values=values, reads=reads),
+        driven,
+        sums,
+        lambda _, size, like: draws.normals(like.new_empty(size))(COMPENSATION, next(numbers), per),
+    )
+    return results.abs().reshape(*tiles.values.shape[:2], -1).mean(-1)
+
+
+def _by_read(cells: Tensor, rows: int) -> Tensor:
+    """Make each group of rows that is driven together a tile of its own."""
+    if spare := -cells.shape[2] % rows:
+        cells = F.pad(cells, (0, 0, 0, spare))
+    return cells.reshape(len(cells), -1, rows, cells.shape[3])
+
+
+@functools.lru_cache(maxsize=256)
+def _signs(rows: int) -> Tensor:
+    """Return a read's inputs. Equal signs would make positive weights clip."""
+    coin = random.Random(0)
+    signs = [1.0] + [1.0 if coin.random() < 0.5 else -1.0 for _ in range(rows - 1)]
+    with torch.inference_mode(False), without_transforms():
+        return torch.tensor([signs], dtype=torch.float32, device="cpu")
+
+
+def _additive_level(tiles: Tiles) -> float | None:
+    """Return the std of the tile's law, if that is nothing but additive Gaussian noise."""
+    law = tiles.crossbar.noise
+    levels = law.gaussian_levels(tiles.output_range) if law else (0.0,)
+    return levels[0] if levels and not any(levels[1:]) else None
+
+
+def _fused(
+    tiles: Tiles,
+    sums: Tensor,
+    loads: Tensor,
+    additive: float,
+    step: float,
+    streams: Streams,
+    per: str,
+) -> Tensor:
+    from noisytorch._kernels.compensation import mean_magnitudes
+    from noisytorch._kernels.threads import run_split
+
+    crossbar, out = tiles.crossbar, sums.new_empty(tiles.values.shape[:2])
+    numbers, stds = itertools.count(), (crossbar.read_noise, additive)
+    keys = [streams(COMPENSATION, next(numbers), per) if std else (0, -1) for std in stds]
+    limit = tiles.output_range or math.inf
+    origin = Range(limit, crossbar.output_bits).origin if step else 0.0
+    arrays = (x.reshape(out.numel(), -1).contiguous().numpy() for x in (sums, loads))
+    levels = np.array([*stds, limit, step, origin], np.float32)
+    work = 2 * sums.numel()
+    run_split(
+        mean_magnitudes, out.numel(), work, out.view(-1).numpy(), *arrays, levels, np.array(keys)
+    )
+    return out

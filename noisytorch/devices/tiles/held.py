@@ -1,0 +1,54 @@
+"""A matrix as its tiles hold it, on one chip at one age."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import Tensor
+
+from noisytorch.convert.layers.matrix import Read
+from noisytorch.devices.tiles.crossbar import Crossbar
+from noisytorch.devices.tiles.grid import Grid
+from noisytorch.devices.tiles.mapping import Mapping, unmapped_weights
+
+TINY = 2.0**-50  # The scale of an all-zero column or input, which must still pass a gradient.
+
+
+@dataclass(eq=False)
+class Tiles:
+    """A matrix as its tiles hold it.
+
+    Attributes:
+        values: The weights that they apply, shaped (bands, tiles, rows, columns). A full one is 1.
+        scales: Take each column's result back to the matrix's units: (bands, tiles, 1, columns).
+        reads: The cells' own read noise.
+        bias: The digital bias that the mapping needs.
+        input_ranges: Shaped (bands, 1, 1, 1), or None for scaling by sample.
+        output_factor: Multiplies `output_range` while that is being learned.
+        packed: Where the fused kernel keeps its form of all this.
+    """
+
+    crossbar: Crossbar
+    grid: Grid
+    mapping: Mapping | None
+    values: Tensor
+    scales: Tensor
+    reads: tuple[Read, ...]
+    bias: Tensor | None
+    input_ranges: Tensor | None
+    output_range: float | None
+    output_factor: Tensor | None = None
+    packed: Any = field(default=None, init=False)
+
+    def stretched(self, factors: Tensor) -> "Tiles":
+        """Return them with the ranges multiplied by factors, in the order of `Setup.learned`."""
+        factors, inputs = factors.to(self.values), self.input_ranges
+        count = 0 if inputs is None else len(inputs)
+        return replace(
+            self,
+            input_ranges=None if inputs is None else inputs * factors[:count].view_as(inputs),
+            output_factor=factors[-1] if len(factors) > count else None,
+        )
+
+    def dense(self) -> Tensor:
+        """Return the matrix that they apply, shaped (groups, outputs, inputs)."""
+        return unmapped_weights(self.values * self.scales, self.mapping, self.grid)
