@@ -12,6 +12,7 @@ from noisytorch._display import progress_bar
 from noisytorch.convert.sites import noiseless
 from noisytorch.convert.slots import slots
 from noisytorch.devices.ranges.learning import learned_ranges
+from noisytorch.devices.weights import chips_of
 from noisytorch.noise.draws import own_streams
 from noisytorch.running.inputs import Arguments
 from noisytorch.running.losses import Loss
@@ -60,6 +61,7 @@ class Run:
         settings, known = {s.source: s.source.state.own for s in every}, learned_ranges(every)
         self._best += [(p, p.detach().clone()) for p in known.values()]
         flags = [(p, p.requires_grad, p.grad) for p in (*self._model.parameters(), *known.values())]
+        spent = {chip: chip.spent for chip in chips_of(self._model)}  # The steps use other chips.
         try:
             for parameter, *_ in flags:
                 parameter.requires_grad_(False).grad = None
@@ -71,6 +73,8 @@ class Run:
                 parameter.requires_grad_(False).grad = None
             for parameter, flag, grad in flags:
                 parameter.requires_grad_(flag).grad = grad
+            for chip, was_spent in spent.items():
+                chip.spent = was_spent
             for source, own in () if self.best_step else settings.items():
                 source.state.assign(**own._asdict())
 
