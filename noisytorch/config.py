@@ -13,6 +13,7 @@ from noisytorch.convert.attach import Model, remove_noise
 from noisytorch.convert.coverage import cover
 from noisytorch.convert.install import check_installable, install, places_after
 from noisytorch.convert.layers.kinds import walk
+from noisytorch.convert.layers.layout import Layout, Use
 from noisytorch.convert.layers.matrices import layer_weights, loose_matrices
 from noisytorch.convert.marker import plain_class
 from noisytorch.convert.places import AFTER, BEFORE, BUILT_IN, CONVERTER, LATE, WEIGHTS, split_place
@@ -81,6 +82,7 @@ def _torch_type(module: nn.Module) -> str:
 def _describe(source: Any, chips: list[Chip]) -> dict[str, Any]:
     if not isinstance(source, NeuronNoise):
         own = describe_tiles(source) if source.is_tiled else {"cells": as_data(source.cells)}
+        own |= {"uses": {name: as_data(use) for name, use in source.uses.items()}}
         return own | {"chip": chips.index(source.chip), "streams": dict(source.streams)}
     start = source.state.get()
     state, learned = start.settled(), {}
@@ -250,9 +252,15 @@ def _array(entry: Mapping[str, Any], chips: list[Chip]) -> ChipArray:
     chip = chips[entry["chip"]]
     streams = {matrix: int(stream) for matrix, stream in entry["streams"].items()}
     chip.streams = max([chip.streams, *(stream + 1 for stream in streams.values())])
+    array: ChipArray
     if "crossbar" in entry:
-        return load_tiles(entry, chip, streams)
-    return CellArray(check_cells("cells", from_data(entry["cells"])), chip, streams)
+        array = load_tiles(entry, chip, streams)
+    else:
+        array = CellArray(check_cells("cells", from_data(entry["cells"])), chip, streams)
+    for name, use in entry.get("uses", {}).items():
+        layout, *flags = from_data(use)
+        array.uses[name] = Use(layout and Layout(*layout), *flags)
+    return array
 
 
 def _site(entry: Mapping[str, Any], chips: list[Chip]) -> NeuronNoise:

@@ -17,10 +17,10 @@ from noisytorch._compat import (
     is_transformed,
     write_mark,
 )
+from noisytorch.convert.layers.layout import Layout, Use
 from noisytorch.convert.layers.matrix import Matrix
 from noisytorch.devices.cells.gaussian import WeightNoise
 from noisytorch.devices.cells.holding import matrix_of
-from noisytorch.devices.cells.layout import Layout
 from noisytorch.devices.cells.model import CellModel
 from noisytorch.noise.chip import Age, Chip, ChipDraws
 from noisytorch.noise.precision import check_resolved
@@ -38,6 +38,7 @@ class ChipArray(Source):
     Attributes:
         chip: The chip, which the layers of a model share.
         streams: For each matrix by name, its place on the chip. Tied weights share one.
+        uses: For a matrix by name, how its use differs from that in a plain layer.
     """
 
     is_tiled = False
@@ -45,6 +46,7 @@ class ChipArray(Source):
     def __init__(self, chip: Chip, streams: dict[str, int]) -> None:
         super().__init__()
         self.chip, self.streams = chip, streams
+        self.uses: dict[str, Use] = {}
         self._cache: dict[Any, tuple[Any, ...]] = {}
 
     @property
@@ -54,7 +56,7 @@ class ChipArray(Source):
 
     def fork(self) -> Self:
         twin = super().fork()
-        twin._cache = {}
+        twin.uses, twin._cache = {}, {}
         return twin
 
     def forget(self) -> None:
@@ -169,12 +171,21 @@ class CellArray(ChipArray):
         """Do the work of `load`, even if the cells are silent or intercepted."""
         if training:
             self.chip.start_step()
-        held = self.kept(weight, name, (self.cells,), training, lambda: self.stored(weight, name))
+        held = self.kept(
+            weight,
+            name,
+            (self.cells, self.uses.get(name)),
+            training,
+            lambda: self.stored(weight, name),
+        )
         return Matrix(self.with_gradient(weight, held.weight), held.reads)
 
     def layout(self, weight: Tensor, name: str) -> Layout:
         """Return the roles of a matrix's dimensions."""
-        return Layout.usual(weight.ndim)
+        noted = self.uses.get(name, Use()).layout
+        if noted is None or max((0, *noted.outputs, *noted.inputs)) >= weight.ndim:
+            return Layout.of_layer(weight.ndim)
+        return noted
 
     def stored(
         self, weight: Tensor, name: str, draws: ChipDraws | None = None, age: Age | None = None

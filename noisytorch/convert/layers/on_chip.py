@@ -7,8 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from noisytorch._compat import convolve_as
+from noisytorch.convert.layers.layout import note_layer
 from noisytorch.convert.layers.matrix import Convolve
 from noisytorch.convert.layers.recurrent.steps import advance
+from noisytorch.convert.places import WEIGHTS
 
 
 def _linear(layer: Any, input: Tensor) -> Tensor:
@@ -24,6 +26,8 @@ def _convolution(layer: Any, input: Tensor, output_size: Any = None) -> Tensor:
     padding = layer.padding, layer.padding_mode, layer.output_padding, output_size
     settings = layer.stride, layer.dilation, padding
     convolve = Convolve(run, layer.groups, layer.transposed, settings)
+    if layer.transposed and WEIGHTS in layer._attached:
+        note_layer(layer._attached[WEIGHTS], layer)
     return layer._matrix("weight").convolved(input, convolve, layer.bias)
 
 

@@ -12,6 +12,7 @@ from noisytorch.convert.places import AFTER, CONVERTER, STEP, WEIGHTS, attached,
 from noisytorch.convert.products.on_tiles import multiply_on_tiles
 from noisytorch.convert.products.operations import Product
 from noisytorch.convert.products.origins import Stored, replay
+from noisytorch.convert.products.uses import note_use
 from noisytorch.noise.site import NeuronNoise
 
 
@@ -62,6 +63,7 @@ def multiply(
     if sources.cells is None or sources.cells.idle:
         out = product.run(*product.factors)
     else:
+        note_use(sources.cells, product, index, label, is_inside)
         out = _on_chip(product, index, label, sources.cells, is_inside, loaded)
     return out if sources.site is None else _through(sources.site, out, product.neurons(index))
 

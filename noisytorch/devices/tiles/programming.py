@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from noisytorch._compat import without_transforms
+from noisytorch.convert.layers.layout import Layout
 from noisytorch.devices.cells.holding import Held, hold, is_plain
-from noisytorch.devices.cells.layout import Layout
 from noisytorch.devices.cells.model import CellModel, by_sign
 from noisytorch.devices.tiles.compensation import drift_factors
 from noisytorch.devices.tiles.crossbar import Crossbar, Wires
