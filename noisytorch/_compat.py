@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,11 +15,14 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn import functional as F
 from torch.nn.modules.conv import _ConvNd
+from torch.overrides import TorchFunctionMode
 from torch.utils import _python_dispatch, _pytree
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _functorch: Any = torch._C._functorch
+_NOTED: list[tuple[int, int, bool]] = []
 
 # Autograd numbers its nodes in order, which dates the pass that a checkpoint is replaying.
 running_node = torch._C._current_autograd_node
@@ -27,8 +31,10 @@ next_node_number = torch.autograd._get_sequence_nr
 # A layer steps out of our function mode, since each call through a mode costs microseconds.
 function_mode_count = torch._C._len_torch_function_stack
 function_mode_at = torch._C._get_function_stack_at
-pop_function_mode = torch._C._pop_torch_function_stack
-push_function_mode = torch._C._push_on_torch_function_stack
+
+# After a graph break, the compiler takes up each function that is called. This sets what it calls
+# for that, or None, and returns the last.
+set_frame_compiler: Any = torch._C._dynamo.eval_frame.set_eval_frame
 
 # Code that works on raw memory must know who else is watching, and analyses must step aside.
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
@@ -44,6 +50,26 @@ Convolution = _ConvNd  # The one base of all convolution layers.
 
 # Raises from compiled code, where Python cannot branch on a value.
 assert_in_graph = torch._assert_async
+
+
+def insert_function_mode(mode: TorchFunctionMode, index: int) -> None:
+    """Switch a mode on, beneath those from `index` on, whose blocks may end before it does."""
+    above = []
+    while (count := function_mode_count()) > index:
+        if isinstance(function_mode_at(count - 1), DeviceContext):  # It insists on the bottom.
+            break
+        above.append(torch._C._pop_torch_function_stack())
+    for each in (mode, *reversed(above)):
+        torch._C._push_on_torch_function_stack(each)
+
+
+def remove_function_mode(mode: TorchFunctionMode) -> int:
+    """Switch a mode off, wherever it lies among the others, and return its index."""
+    if not function_mode_count() or (top := torch._C._pop_torch_function_stack()) is mode:
+        return function_mode_count()
+    index = remove_function_mode(mode)
+    torch._C._push_on_torch_function_stack(top)
+    return index
 
 
 def node_number(node: Any) -> int:
@@ -65,6 +91,23 @@ def checkpoint_region() -> tuple[Any, bool]:
     """Return a value that changes on entering an activation checkpoint of either kind."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return hooks and hooks[0], torch._C._is_fwd_grad_enabled()
+
+
+def is_recorded() -> bool:
+    """Whether a checkpoint or a dispatch mode may be taking note of the operations."""
+    hooks, is_outside = checkpoint_region()
+    return bool(
+        hooks or dispatch_mode_count() or not (is_outside or torch.is_inference_mode_enabled())
+    )
+
+
+@contextmanager
+def unrecorded(device: torch.device) -> Iterator[None]:
+    """Hide the block from those, and from the device's generator."""
+    devices = [] if device.type in ("cpu", "meta") else [device]
+    forked = torch.random.fork_rng(devices, device_type=device.type if devices else "cuda")
+    with torch.no_grad(), without_dispatch_modes(), forked:
+        yield
 
 
 def is_selective_checkpoint() -> bool:
@@ -97,6 +140,53 @@ def viewed(tensor: Tensor) -> Tensor:
 def was_written(tensor: Tensor) -> bool:
     """Whether an in-place operation has run on a new tensor, even one that changed no value."""
     return tensor._version > 0
+
+
+class _Uncompiled:
+    """While any thread is within, functions from `torch.compile` run as they were written."""
+
+    def __init__(self) -> None:
+        self._lock, self._count, self._stances = threading.Lock(), 0, contextlib.ExitStack()
+
+    def enter(self) -> None:
+        with self._lock:
+            self._count += 1
+            if self._count == 1 and "torch._dynamo" in sys.modules:
+                self._stances.push(torch.compiler.set_stance("force_eager"))
+
+    def leave(self) -> None:
+        with self._lock:
+            self._count -= 1
+            if not self._count:
+                self._stances.close()
+
+
+UNCOMPILED = _Uncompiled()
+
+
+def address(tensor: Tensor) -> tuple[int, int, bool]:
+    """In compiled code, return a number for a tensor's memory, its offset and its conjugation."""
+    if not torch.compiler.is_dynamo_compiling():
+        return 0, 0, False
+    from torch._dynamo.comptime import comptime
+
+    comptime(_note_address)  # The compiler holds a lock, so one list serves all threads.
+    return _noted_address()
+
+
+def _note_address(context: Any) -> None:
+    fake = context.get_local("tensor").as_fake()
+    with without_function_modes():
+        is_plain = fake.layout == torch.strided and has_storage(fake)
+        if is_plain and type(offset := fake.storage_offset()) is int:
+            _NOTED.append((fake.untyped_storage()._cdata, offset, fake.is_conj()))
+        else:
+            _NOTED.append((0, 0, False))
+
+
+@run_when_compiling
+def _noted_address() -> tuple[int, int, bool]:
+    return _NOTED.pop()
 
 
 def inner_tensors(tensor: Any) -> list[Tensor]:

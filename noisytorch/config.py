@@ -16,7 +16,17 @@ from noisytorch.convert.layers.kinds import walk
 from noisytorch.convert.layers.layout import Layout, Use
 from noisytorch.convert.layers.matrices import layer_weights, loose_matrices
 from noisytorch.convert.marker import plain_class
-from noisytorch.convert.places import AFTER, BEFORE, BUILT_IN, CONVERTER, LATE, WEIGHTS, split_place
+from noisytorch.convert.places import (
+    AFTER,
+    BEFORE,
+    BUILT_IN,
+    CONVERTER,
+    LATE,
+    WEIGHTS,
+    attached,
+    split_place,
+)
+from noisytorch.convert.products.calls import history
 from noisytorch.convert.shapes import check_same_weights, clean_weights, weight_shapes
 from noisytorch.convert.slots import Slot, slots
 from noisytorch.convert.wrapper import wrapper_changes, wrappers
@@ -61,6 +71,7 @@ def noise_config(model: nn.Module) -> dict[str, Any]:
         entries = {
             slot: {"module": slot.host_name, "type": _torch_type(slot.host), "place": slot.place}
             | _describe(slot.source, chips)
+            | ({"doubtful": True} if _is_doubtful(slot) else {})
             for slot in slots(model)
         }
     return {
@@ -71,6 +82,11 @@ def noise_config(model: nn.Module) -> dict[str, Any]:
         "weights": weight_shapes(model),
         "clean": clean_weights(model),
     }
+
+
+def _is_doubtful(slot: Slot) -> bool:
+    """Whether the source waits on an attribute that may turn out to be a state."""
+    return slot.source.dormant and split_place(slot.place)[1] in history(slot.host).doubtful
 
 
 def _torch_type(module: nn.Module) -> str:
@@ -172,6 +188,11 @@ def load_noise_config(model: Model, config: Mapping[str, Any]) -> Model:
         roots += [] if model in roots else [model]
         for root in roots:
             cover(root)
+    for entry in config["dormant"]:
+        if entry.get("doubtful") and entry["place"] in attached(
+            host := modules.get(entry["module"], model)
+        ):
+            history(host).doubtful.add(split_place(entry["place"])[1])
     reuse_parameters(model, trained)
     for chip, owner in zip(chips, owners, strict=True):
         redraw_in_training(owner, [slot.source for slot in new if slot.source.chip is chip])

@@ -1,16 +1,17 @@
 """Put noise sites into a model, and take all noise out again."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import TypeVar
 
 from torch import nn
 
-from noisytorch._compat import Convolution, child_table
-from noisytorch.convert.coverage import cover
+from noisytorch._compat import Convolution
+from noisytorch.convert.coverage import cover, is_sealed
 from noisytorch.convert.install import install, is_stepped, places_after, refuse, uninstall_all
 from noisytorch.convert.layers.kinds import WEIGHT_LAYERS, join, walk
 from noisytorch.convert.layers.matrices import hides_weights, loose_matrices
 from noisytorch.convert.places import AFTER, BEFORE, LATE, attached, place_at
+from noisytorch.convert.products.calls import history
 from noisytorch.convert.select import Selector, chosen_parts, flatten, select_modules
 from noisytorch.convert.sites import share_chip
 from noisytorch.convert.slots import Slot
@@ -52,7 +53,8 @@ def add_noise(
             that belong to no known layer.
         neuron_dims: The dimensions that share a draw of correlated noise. By default they are
             the last for linear, recurrent and attention layers, all but the batch for
-            convolutions, and for other modules those of the weight layer that feeds them.
+            convolutions, and for other modules those of the weight layer or the mask that feeds
+            them.
         time_dim: For noise with memory, the dimension that is time, or "calls" if each call of a
             layer is one step. Recurrent layers and cells count their own steps.
 
@@ -92,7 +94,7 @@ def add_noise(
             site.dormant, site.is_stepped = (module, place) in loose, is_stepped(module, place)
             site.check_time(noise)
             new.append(Slot(name, module, place, site))
-    attach(model, new)
+    attach(model, new, excluded)
     share_chip(model, [slot.source for slot in new])
     return model
 
@@ -114,12 +116,14 @@ def every_matrix(
         for matrix in loose_matrices(module) if module not in served else ():
             if join(name, matrix) not in excluded:
                 loose.setdefault((module, place_at(kind, matrix)), name)
-    if (layers or loose) and child_table(unwrapped(model)):
+    if (layers or loose) and not is_sealed(unwrapped(model)):
         loose[unwrapped(model), place_at(kind, LATE)] = ""
     return layers, {(m, place): n for (m, place), n in loose.items() if place not in attached(m)}
 
 
-def attach(model: nn.Module, new: Sequence[Slot]) -> None:
+def attach(
+    model: nn.Module, new: Sequence[Slot], excluded: Set[nn.Module | str] = frozenset()
+) -> None:
     """Install the sources and cover the model, or raise and leave it as it was."""
     if not new:
         raise ValueError(
@@ -128,6 +132,9 @@ def attach(model: nn.Module, new: Sequence[Slot]) -> None:
         )
     install(model, new)
     cover(model)
+    for slot in new:
+        if slot.place.endswith(LATE):
+            history(slot.host).excluded[slot.kind] = {n for n, m in walk(model) if m in excluded}
 
 
 def remove_noise(model: Model) -> Model:

@@ -5,21 +5,22 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from noisytorch._compat import child_table, tensor_tables
-from noisytorch.convert.host import ROOTS, Host, Watch
+from noisytorch.convert.host import Host
 from noisytorch.convert.install import install, places_after, refuse
-from noisytorch.convert.layers.kinds import WEIGHT_LAYERS, join, walk
+from noisytorch.convert.layers.kinds import WEIGHT_LAYERS, walk
 from noisytorch.convert.layers.matrices import (
     hides_weights,
     is_table,
-    is_thin,
     layer_weights,
     loose_matrices,
+    matrices_in,
     own_tensors,
+    plain_attributes,
 )
-from noisytorch.convert.marker import has_forward, mark, obstacle, plain_class, release
+from noisytorch.convert.marker import has_forward, has_own_code, mark, obstacle, plain_class
 from noisytorch.convert.places import (
     AFTER,
     BEFORE,
@@ -32,27 +33,30 @@ from noisytorch.convert.places import (
     place_at,
     split_place,
 )
-from noisytorch.convert.products.suspects import has_own_code, multiplying_methods
+from noisytorch.convert.products.calls import CHANGED, ROOTS, history
 from noisytorch.convert.slots import Slot
 from noisytorch.convert.wrapper import unwrapped
 from noisytorch.nn.linear import NoisyLinear
 from noisytorch.nn.recurrent import NoisyRNNCell
+from noisytorch.noise.source import Source
 
-_FREE_SITE = "<a site on no weight layer>"  # A first call shows where its neurons lie.
 _LOCK = threading.RLock()
 
 
 def cover(model: nn.Module) -> None:
     """Start to watch a model that has just been given sources."""
-    root: Any = unwrapped(model)
-    if _is_sealed(root) and not any(split_place(place)[1] for place in attached(root)):
+    root = unwrapped(model)
+    if is_sealed(root) and not _reaches_loose_matrix(root):
         return
     if "_coverage" in vars(root):
-        root._coverage.update(root)
-    vars(root)["_coverage"] = Coverage(root)
+        vars(root)["_coverage"].update(root)
+    mark(root)
+    _prepare(root)
+    Coverage(root)
 
 
-def _is_sealed(module: nn.Module) -> bool:
+def is_sealed(module: nn.Module) -> bool:
+    """Whether the module has neither children nor code that could use a new matrix."""
     return isinstance(module, torch.jit.ScriptModule) or not (
         child_table(module) or has_own_code(plain_class(module))
     )
@@ -62,41 +66,61 @@ class Coverage:
     """The modules of a model when it was last covered."""
 
     def __init__(self, root: nn.Module) -> None:
-        mark(root)
-        _watch_code(root)
         modules = list(walk(root))
         # The model itself is left out, so that it is freed as soon as it is dropped.
         self._named = {name: module for name, module in modules if module is not root}
         self._tensors = {name: _tensor_names(module) for name, module in modules}
         self._children = [child_table(module) for _, module in modules]
         self._children_then = [dict(table) for table in self._children]
-        self._tables = [t for _, m in modules for t in tensor_tables(m)]
-        self._count = sum(map(len, self._tables))
+        vars(root)["_coverage"] = self
         self.link(root)
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy has tables of its own, and looks into them if this one had yet to."""
+        is_due = self._root_id in CHANGED or self._size != self._count()
+        return vars(self) | {"_tables": [], "_empty": [], "_is_due": is_due}
 
     def link(self, root: nn.Module) -> None:
         """Let each host find the model, which a copy of either has forgotten."""
-        ROOTS[id(root)] = root
+        ROOTS[id(root)], self._root_id = root, id(root)
+        if vars(self).pop("_is_due", False):
+            CHANGED.add(id(root))
+        inner = self._named.values()
+        self._tables = [table for module in (root, *inner) for table in tensor_tables(module)]
+        self._tables += [vars(m) for m in inner if isinstance(m, Host) or _is_container(m)]
+        tables = (vars(root), *self._tables)
+        self._empty = [x for table in tables for x in table.values() if _is_placeholder(x)]
+        self._size = self._count()
         for name, module in [("", root), *self._named.items()]:
-            if isinstance(module, Host):
-                watch = vars(module).setdefault("_watch", Watch())
-                parent, _, own = name.rpartition(".")
+            earlier = ROOTS.get(history(module).root_id, root)
+            if isinstance(module, Host) and (module is root or _is_within(earlier, root)):
+                past, (parent, _, own) = history(module), name.rpartition(".")
                 table = child_table(self._named.get(parent, root))
-                if module is root or watch.root() is None or _is_within(watch.root(), root):
-                    watch.root_id, watch.seat = id(root), (table, own) if name else None
+                past.root_id, past.seat = id(root), (table, own) if name else None
         late = attached(root).get(place_at(WEIGHTS, LATE))
         if late is not None:
             late.chip.end_steps_with(root)
 
+    def _count(self) -> int:
+        return (
+            len(vars(ROOTS.get(self._root_id, self)))
+            + sum(map(len, self._tables))
+            + sum(map(Tensor.dim, self._empty))
+        )
+
     def update(self, root: nn.Module) -> None:
         """Give sources to whatever has come into the model since."""
-        if self._children == self._children_then and sum(map(len, self._tables)) == self._count:
+        is_same = self._children == self._children_then and self._size == self._count()
+        if is_same and id(root) not in CHANGED:
             return
         with _LOCK:
+            CHANGED.discard(id(root))
             if vars(root)["_coverage"] is self:
                 if new := list(self._late_slots(root)):
                     install(root, new)
-                vars(root)["_coverage"] = Coverage(root)
+                if new or self._children != self._children_then:
+                    _prepare(root)
+                Coverage(root)
 
     def _late_slots(self, root: nn.Module) -> Iterator[Slot]:
         old = {module: name for name, module in self._named.items()} | {root: ""}
@@ -105,11 +129,16 @@ class Coverage:
             if module not in old and is_noisy:
                 continue
             known = self._tensors[old[module]] if module in old else set()
+            known = known | (history(module).states - tensor_tables(module)[0].keys())
+            loose = [m for m in loose_matrices(module) if not {m, m.partition(".")[0]} & known]
             donor = self._donor(name) if module not in old else None
             models = _models(attached(root if donor is None else donor), donor is None)
             is_successor = donor is not None and self._named.get(name) is donor
-            places = [(place_at(k, m), k, [m]) for m in loose_matrices(module) for k in models]
-            places = [place for place in places if place[2][0] not in known]
+            models = {k: s for k, s in models.items() if not _is_excluded(root, k, s, name)}
+            places = [(place_at(kind, m), kind, [m]) for m in loose for kind in models]
+            if places and module in old:
+                mark(module)
+                history(module).doubtful |= set(loose) - tensor_tables(module)[0].keys()
             if module not in old and (weights := layer_weights(module)):
                 places += [(WEIGHTS, WEIGHTS, weights), (CONVERTER, CONVERTER, weights)]
                 places += [(place, AFTER, weights) for place in places_after(module)]
@@ -139,12 +168,32 @@ class Coverage:
         return None
 
 
+def _is_placeholder(value: object) -> bool:
+    """Whether it is an empty tensor, which an edit of its `.data` may turn into a matrix."""
+    return type(value) in (Tensor, nn.Parameter) and value.shape == (0,)  # type: ignore[attr-defined]
+
+
+def _is_container(module: nn.Module) -> bool:
+    return bool(child_table(module)) or not has_forward(type(module))
+
+
 def _is_within(module: nn.Module, root: nn.Module) -> bool:
     return module is root or any(inner is module for inner in root.modules())
 
 
 def _tensor_names(module: nn.Module) -> set[str]:
-    return {name for name, _ in own_tensors(module)} | {"weight_orig", "weight_mask"}
+    """Return the attributes that hold a matrix now, or that are lists and may collect states."""
+    lists = [
+        n for n, x in plain_attributes(module) if type(x) in (list, dict) and not matrices_in(n, x)
+    ]
+    return {*loose_matrices(module), *lists, "weight_orig", "weight_mask"}
+
+
+def _is_excluded(root: nn.Module, kind: str, source: Source, name: str) -> bool:
+    """Whether a module lies within one that was left without this kind of source."""
+    names = history(root).excluded.get(AFTER if kind == CONVERTER else kind, set())
+    names = names | set(source.chip.excluded if kind == WEIGHTS else ())
+    return any(f"{name}.".startswith(f"{outer}.") for outer in names)
 
 
 def _models(held: dict[str, Any], late: bool) -> dict[str, Any]:
@@ -171,56 +220,41 @@ def _modelled_on(model: Any, matrices: list[str], is_successor: bool) -> Any:
     return source
 
 
-def _watch_code(module: nn.Module, is_entrance: bool = True) -> set[str] | None:
-    """Put the modules with code of their own on trial, and catch the methods that look guilty.
+def _prepare(module: nn.Module, is_entrance: bool = True) -> bool:
+    """Make hosts of the modules with code or matrices of their own, and have each watched once.
 
-    Return the names of the matrices inside that have noise, or None if there is no source at all.
+    Return whether there is a site inside on no weight layer, whose neurons only a call shows.
     """
     cls, held = plain_class(module), attached(module)
-    names = {split_place(place)[1] for place in held} | {*layer_weights(module)} if held else None
-    if names and not WEIGHT_LAYERS("", module) and (AFTER in held or BEFORE in held):
-        names.add(_FREE_SITE)
+    has_free_site = not WEIGHT_LAYERS("", module) and (AFTER in held or BEFORE in held)
     for name, child in child_table(module).items():
         if child is not None and name != "parametrizations":
-            inner = _watch_code(unwrapped(child), is_entrance and not has_forward(cls))
-            if inner is not None:  # A list of parameters goes by its own name.
-                names = {*(names or ()), *inner, *[name] * isinstance(child, _PARAMETER_TABLES)}
-    if names is None or isinstance(module, torch.jit.ScriptModule):
-        return names
-    own = [] if is_table(module) else list(_own_matrices(module, ""))
-    guilty = {m for m, mentioned in multiplying_methods(cls).items() if mentioned & names}
-    is_entrance = is_entrance and has_forward(cls) and not _is_sealed(module)
-    on_trial = has_forward(cls) and (
-        has_own_code(cls) or bool(own) or (is_entrance and _FREE_SITE in names)
-    )
-    if isinstance(module, Host) and module._is_sealed:
-        on_trial, guilty = False, set()
-    elif WEIGHT_LAYERS("", module) and not own:
-        guilty = set()
-    if on_trial or guilty or is_entrance:
-        if (own or "forward" in guilty) and (reason := obstacle(module)):
-            refuse({type(module).__name__: reason})
+            has_free_site |= _prepare(unwrapped(child), is_entrance and not has_forward(cls))
+    if isinstance(module, torch.jit.ScriptModule | Source):
+        return has_free_site
+    is_entrance = is_entrance and has_forward(cls) and not is_sealed(module)
+    has_loose = has_forward(cls) and not is_table(module) and _reaches_loose_matrix(module)
+    if has_loose and (reason := obstacle(module)):
+        refuse({type(module).__name__: reason})
+    if has_loose or is_entrance or has_own_code(cls) or _has_loose_source(module):
         mark(module)
-        watch = vars(module).setdefault("_watch", Watch())
-        watch.caught |= guilty
-        watch.is_entrance |= is_entrance
-        watch.unseen = [(path, name) for path, name, waits in own if waits] if on_trial else None
-        release(module)
-    return names
+        past = history(module)
+        past.is_entrance |= is_entrance
+        if past.has_own_forward or has_loose or (is_entrance and has_free_site):
+            past.tried.discard("forward")
+        tensors = dict(own_tensors(module))  # Pruning makes a weight anew, as a state is made.
+        kept = [n for n, x in tensors.items() if "." in n or not x.is_leaf]
+        past.doubtful |= {n for n in kept if not {f"{n}_orig", f"{n}_v"} & tensors.keys()}
+    return has_free_site
 
 
-_PARAMETER_TABLES = (nn.ParameterList, nn.ParameterDict)
+def _has_loose_source(module: nn.Module) -> bool:
+    return any(split_place(place)[1] not in ("", LATE) for place in attached(module))
 
 
-def _own_matrices(module: nn.Module, path: str) -> Iterator[tuple[str, str, bool]]:
-    """Yield the loose matrices with noise that this module's code is the first to reach.
-
-    With the path and the name of each comes whether a trial has to wait for its use.
-    """
-    noisy = {split_place(place)[1] for place in attached(module)}
-    for name, tensor in own_tensors(module):
-        if name in noisy:
-            yield path, name, nn.parameter.is_lazy(tensor) or not is_thin(tensor.shape)
-    for name, child in child_table(module).items():
-        if child is not None and not has_forward(type(child)) and name != "parametrizations":
-            yield from _own_matrices(child, join(path, name))
+def _reaches_loose_matrix(module: nn.Module) -> bool:
+    """Whether the module's code is the first to reach a noisy matrix of no known layer."""
+    children = [c for c in child_table(module).values() if c is not None]
+    return _has_loose_source(module) or any(
+        _reaches_loose_matrix(child) for child in children if not has_forward(type(child))
+    )

@@ -1,207 +1,98 @@
-"""The forward pass of a module that holds sources of noise, or whose products we catch."""
+"""The class that a module takes on to hold sources of noise, and its forward pass."""
 
 import functools
-import weakref
-from collections.abc import Callable
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from noisytorch._compat import child_table, function_mode_count, run_when_compiling, tensor_tables
-from noisytorch.convert.layers.kinds import neuron_rank
+from noisytorch._compat import (
+    child_table,
+    function_mode_count,
+    is_recorded,
+    run_when_compiling,
+    tensor_tables,
+    unrecorded,
+)
+from noisytorch.convert.layers.kinds import STEPPED, neuron_rank
+from noisytorch.convert.layers.matrices import is_matrix, matrices_in, stored_tensor
 from noisytorch.convert.layers.matrix import Matrix
 from noisytorch.convert.places import AFTER, BEFORE, CONVERTER, WEIGHTS
-from noisytorch.convert.products.catch import Catch, Pause, active_catch
+from noisytorch.convert.products.calls import CHANGED, NO_HISTORY, ROOTS, history
+from noisytorch.convert.products.watcher import active_watcher
+from noisytorch.convert.products.watching import (
+    RUNNING,
+    is_kept_signal,
+    run_method,
+    unwatched,
+    watcher_for_read,
+)
 from noisytorch.noise.site import NeuronNoise
 
-ROOTS: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()  # By their ids.
+Args = tuple[Any, ...]  # Those of a user's call.
+Kwargs = dict[str, Any]
 
 
-class Watch:
-    """What a host looks out for.
+class HostKind(NamedTuple):
+    """What is known of a host's own class.
 
     Attributes:
-        caught: The methods whose products are caught.
-        unseen: While `forward` is on trial, the matrices of its own that no call has read yet, as
-            paths of modules and names. It is caught until a call has ended with none left.
-        root_id: That of the model which the noise was added to. A copy has none until it is linked.
-        is_entrance: Whether each call looks for new layers in that model.
-        seat: The table of children and the name by which the parent holds this module.
+        plain: That class.
+        inputs: The names of the arguments of `forward` that are signals.
+        is_layer: Whether it is a known weight layer.
+        on_chip: Its `forward` with weight noise, unless its `forward` is the user's own.
+        is_one_product: Whether it is a linear layer or a convolution, or extends one.
     """
 
-    def __init__(self) -> None:
-        self.caught: set[str] = set()
-        self.unseen: list[tuple[str, str]] | None = None
-        self.root_id = 0
-        self.is_entrance = False
-        self.seat: tuple[dict[str, Any], str] | None = None
-
-    def root(self) -> Any:
-        """Return the model that the noise was added to, or None."""
-        return ROOTS.get(self.root_id)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"root_id": 0, "seat": None}  # A copy of a layer leaves its model be.
-
-
-@run_when_compiling
-def _welcome_late_layers(root_id: int) -> bool:
-    root = ROOTS.get(root_id)
-    if root is not None and (coverage := root.__dict__.get("_coverage")) is not None:
-        coverage.update(root)
-    return True
+    plain: type[nn.Module]
+    inputs: tuple[str, ...]
+    is_layer: bool
+    on_chip: Callable[..., Any] | None
+    is_one_product: bool
 
 
 class Host(nn.Module):
-    """Mixed into the class of a module that holds sources, or that makes products itself.
+    """Mixed into the class of a module that holds sources, or that has code of its own.
 
     The sources are not children, so `state_dict()`, `children()` and the length of a
     `Sequential` stay as they were. Overriding `forward`, unlike a hook, also covers a direct call
     of `.forward()`, and the new class makes `torch.compile` tell the module from a clean twin.
+    It adds few names, since the user's class may have any.
     """
 
     _attached: dict[str, Any] = {}  # noqa: RUF012  (It is replaced, and never edited.)
-    _watch = Watch()
-    _plain_class: ClassVar[type[nn.Module]]
+    _noise_history = NO_HISTORY
+    _host_kind: ClassVar[HostKind]
     _plain_forward: ClassVar[Callable[..., Any]]
-    _release: ClassVar[Callable[..., None]]  # Gives the class back, if nothing is left to do.
-    _input_names: ClassVar[tuple[str, ...]]
-    _is_layer: ClassVar[bool]  # Whether it is a known weight layer.
-    _is_sealed: ClassVar[bool]  # Whether it is one with no code of the user's.
-    _owns_output: ClassVar[bool]  # Whether the output is new, and no backward pass reads it.
-    _site_on_product: ClassVar[bool]  # Whether a site on its first output would miss the others.
-    _on_chip: ClassVar[Callable[..., Tensor] | None]  # Its `forward` with weight noise, if known.
 
-    def _enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        watch = self._watch
-        if torch.compiler.is_compiling():
-            if watch.is_entrance:
-                _welcome_late_layers(watch.root_id)
-        elif watch.is_entrance or (watch.seat and watch.seat[0].get(watch.seat[1]) is not self):
-            _welcome_late_layers(watch.root_id)
-        catch = active_catch() if function_mode_count() else None
-        if catch is None and self._is_sealed:
-            return self._run(args, kwargs, None)
-        if catch is not None and self._is_sealed:
-            catch.touch(args)
-            with Pause(catch):
-                out = self._run(args, kwargs, None)
-            catch.latest = id(self)
-            catch.note_neurons(out, tuple(range(-neuron_rank(self), 0)))
-            return out
-        on_trial = watch.unseen is not None
-        if not (on_trial or "forward" in watch.caught or (catch is not None and self._is_layer)):
-            return self._run(args, kwargs, catch)
-        catch = catch or Catch()
-        out = catch.call(self, "forward", self._run, args, kwargs, catch)
-        if on_trial and not torch.compiler.is_compiling():
-            self._judge(watch, catch)
-        return out
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_new = _may_be_new(self, name, value)
+        super().__setattr__(name, value)
+        if is_new or name in history(self).doubtful:
+            _note_arrival(self, value)
 
-    def _judge(self, watch: Watch, catch: Catch) -> None:
-        unseen = [
-            (path, name)
-            for path, name in watch.unseen or ()
-            if (id(self.get_submodule(path)), name) not in catch.touched
-        ]
-        watch.unseen = unseen or None
-        if isinstance(self, Host):
-            self._release()
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        _may_be_new(self, name, tensor)
+        super().register_buffer(name, tensor, persistent)
 
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], catch: Catch | None) -> Any:
-        attached = self._attached
-        for source in attached.values() if self.training else ():
-            if isinstance(source, NeuronNoise):
-                source.state.get().start_step()
-        if not (self._is_layer or BEFORE in attached or AFTER in attached):
-            return self._plain_forward(*args, **kwargs)
-        if isinstance(self, nn.RNNCellBase):
-            for site in attached.values():
-                if isinstance(site, NeuronNoise):
-                    site.follow((*args, kwargs.get("hx"), None)[1])
-        signal = None
-        if self.__dict__.get("inplace") and not child_table(self):
-            # The caller may ignore the result and go on with its own tensor. Autograd needs the
-            # clean values, so work on a copy and write the noisy ones back.
-            signal = args[0] if args else kwargs[self._input_names[0]]
-            args, kwargs = self._map_inputs(Tensor.clone, args, kwargs)
-        if CONVERTER in attached:
-            args, kwargs = self._map_inputs(self._site(CONVERTER, catch), args, kwargs)
-        if BEFORE in attached:
-            args, kwargs = self._map_inputs(self._site(BEFORE, catch), args, kwargs)
-        if self._plain_class is nn.Linear and len(args) == 1:  # A short cut.
-            out = self._times("weight", args[0], self._own("bias"))
-        elif WEIGHTS not in attached and not self._site_on_product:
-            out = self._plain_forward(*args, **kwargs)
-        elif self._on_chip is not None:
-            out = self._on_chip(self, *args, **kwargs)
-        else:
-            out = self._catch_own_products(args, kwargs, catch)
-        if signal is not None and out is not (args[0] if args else kwargs[self._input_names[0]]):
-            signal = None  # It did not work in place after all.
-        if AFTER in attached and not self._site_on_product:
-            if self._owns_output and catch is None:
-                out = attached[AFTER].consume(out)
-            else:
-                out = _map_first(self._site(AFTER, catch), out)
-        return out if signal is None else signal.copy_(out)
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        _may_be_new(self, name, param)
+        super().register_parameter(name, param)
 
-    def _site(self, place: str, catch: Catch | None) -> Callable[[Tensor], Tensor]:
-        site = self._attached[place]
-        if catch is None:
-            return site
-        if not self._is_layer:
-            return functools.partial(catch.through, site)
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        if (watcher := watcher_for_read(only_in_forward=True)) is not None:
+            watcher.wake(looks_everywhere=True)
+        return super().named_parameters(*args, **kwargs)
 
-        def paused(signal: Tensor) -> Tensor:
-            with Pause(catch):
-                out = site(signal)
-            catch.latest = id(self)
-            catch.note_neurons(out, site.dims(out.shape))
-            return out
+    def extra_repr(self) -> str:
+        parts = [f"{place}={s!r}" for place, s in self._attached.items() if not s.dormant]
+        return ", ".join(part for part in (super().extra_repr(), *parts) if part)
 
-        return paused
 
-    def _catch_own_products(self, args: Any, kwargs: Any, catch: Catch | None) -> Any:
-        """Catching a product puts the errors on the weight that a subclass really uses."""
-        is_idle = not self._site_on_product and self._attached[WEIGHTS].idle
-        if is_idle or isinstance(self, nn.RNNBase | nn.MultiheadAttention):
-            return self._plain_forward(*args, **kwargs)  # These two ask for each matrix themselves.
-        catch = catch or Catch()
-        out = catch.call(self, "forward", lambda: self._plain_forward(*args, **kwargs))
-        is_used = torch.compiler.is_compiling() or any(o == id(self) for o, _ in catch.multiplied)
-        if not is_used:
-            raise RuntimeError(
-                f"{type(self).__name__} uses its weight in a way that noise cannot follow. Make "
-                "it call F.linear, a convolution or matmul, or leave it out with exclude=."
-            )
-        return out
-
-    def _map_inputs(
-        self, function: Callable[[Tensor], Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Apply `function` to the inputs, once for each distinct one."""
-        if args and len(self._input_names) == 1:
-            return (_map_first(function, args[0]), *args[1:]), kwargs
-        mapped, named = list(args), dict(kwargs)
-        done: list[tuple[Any, Any]] = []
-        for index, name in enumerate(self._input_names):
-            if index >= len(args) and name not in kwargs:
-                raise TypeError(
-                    f"A site before {type(self).__name__} needs its argument {name!r}. Pass it, "
-                    "or put the site before a layer inside."
-                )
-            old = args[index] if index < len(args) else kwargs[name]
-            repeats = [new for seen, new in done if seen is old]
-            new = repeats[0] if repeats else _map_first(function, old)
-            done.append((old, new))
-            if index < len(args):
-                mapped[index] = new
-            else:
-                named[name] = new
-        return tuple(mapped), named
+class LayerHost(Host):
+    """A host that is a known weight layer."""
 
     def _own(self, name: str) -> Any:
         """Return an attribute, sooner than `Module.__getattr__` finds a parameter."""
@@ -219,16 +110,208 @@ class Host(nn.Module):
             return self._matrix(name).times(signal, bias)
         return F.linear(signal, self._own(name), bias)
 
-    def extra_repr(self) -> str:
-        parts = [f"{place}={s!r}" for place, s in self._attached.items() if not s.dormant]
-        return ", ".join(part for part in (super().extra_repr(), *parts) if part)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if "_coverage" in state:
-            state["_coverage"].link(self)
-        if WEIGHTS in self._attached:
-            self._attached[WEIGHTS].chip.end_steps_with(self)
+def _may_be_new(host: Host, name: str, value: object) -> bool:
+    """Take note of what a module is about to be given, and return whether it may need noise."""
+    if not isinstance(value, Tensor | list | tuple | dict):
+        return isinstance(value, nn.Module)
+    past = history(host)
+    if not isinstance(value, nn.Parameter) and (name in past.states or is_kept_signal(value)):
+        past.states.add(name)
+        return False
+    if not matrices_in(name, value) or is_matrix(stored_tensor(host, name)):
+        return False
+    CHANGED.add(past.root_id)
+    return True
+
+
+def _note_arrival(host: Host, value: object) -> None:
+    """Cover what `forward` makes when first needed. What another method makes is still a signal."""
+    if (watcher := active_watcher()) is None or not watcher.is_eager:
+        return
+    if type(value) is Tensor and watcher.origins.is_signal(value):
+        watcher.origins.set(value, None)
+    elif watcher.call.is_in_forward() and not watcher.call.is_in_analysis():
+        _cover_late_arrivals(history(host).root_id)
+        if not watcher.has_matrix(value):
+            watcher.scan([host])
+
+
+@run_when_compiling
+def _cover_late_arrivals(root_id: int) -> bool:
+    root = ROOTS.get(root_id)
+    if root is not None and (coverage := root.__dict__.get("_coverage")) is not None:
+        coverage.update(root)
+    return True
+
+
+def enter_method(
+    host: Host,
+    method: str,
+    function: Callable[..., Any],
+    args: Args,
+    kwargs: Kwargs,
+    is_property: bool,
+) -> Any:
+    """Run any method but `forward`."""
+    is_compiling, past = torch.compiler.is_compiling(), history(host)
+    if host._host_kind.on_chip if is_compiling else RUNNING.is_in_layer:
+        return function(host, *args, **kwargs)
+    if not (is_compiling or is_property) and (past.root_id in CHANGED or RUNNING.call is None):
+        _cover_late_arrivals(past.root_id)
+    return run_method(host, method, function, (host, *args), kwargs)
+
+
+def enter_forward(host: Host, args: Args, kwargs: Kwargs) -> Any:
+    """Run `forward`, with the host's sources."""
+    past, kind = (
+        host._noise_history,
+        host._host_kind,
+    )  # The compiler would copy `__dict__` too soon.
+    if torch.compiler.is_compiling():
+        if past.is_entrance:
+            _cover_late_arrivals(past.root_id)
+    elif (
+        past.is_entrance
+        or past.root_id in CHANGED
+        or (past.seat and past.seat[0].get(past.seat[1]) is not host)
+    ):
+        _cover_late_arrivals(past.root_id)
+    if kind.on_chip is not None:
+        out = unwatched(_forward, host, args, kwargs)
+        if function_mode_count() and (watcher := active_watcher()) is not None:
+            watcher.latest = id(host)
+            watcher.note_neurons(out, tuple(range(-neuron_rank(host), 0)))
+        return out
+    if not host._attached:  # A short cut.
+        return run_method(host, "forward", host._plain_forward, args, kwargs)
+    return run_method(host, "forward", _forward, (host, args, kwargs), {})
+
+
+def _forward(host: Any, args: Args, kwargs: Kwargs) -> Any:
+    held, kind = host._attached, host._host_kind
+    for source in held.values() if host.training else ():
+        if isinstance(source, NeuronNoise):
+            source.state.get().start_step()
+    if not (kind.is_layer or BEFORE in held or AFTER in held):
+        return host._plain_forward(*args, **kwargs)
+    if isinstance(host, nn.RNNCellBase):
+        for site in held.values():
+            if isinstance(site, NeuronNoise):
+                site.follow((*args, kwargs.get("hx"), None)[1])
+    signal = None
+    if host.__dict__.get("inplace") and not child_table(host):
+        # The caller may ignore the result and go on with its own tensor. Autograd needs the
+        # clean values, so work on a copy and write the noisy ones back.
+        signal = args[0] if args else kwargs[kind.inputs[0]]
+        args, kwargs = _map_inputs(host, Tensor.clone, args, kwargs)
+    if CONVERTER in held:
+        args, kwargs = _map_inputs(host, _site(host, CONVERTER), args, kwargs)
+    if BEFORE in held:
+        args, kwargs = _map_inputs(host, _site(host, BEFORE), args, kwargs)
+    if kind.plain is nn.Linear and len(args) == 1:  # A short cut.
+        out = host._times("weight", args[0], host._own("bias"))
+    elif kind.on_chip is not None and WEIGHTS in held:
+        out = kind.on_chip(host, *args, **kwargs)
+    elif kind.on_chip is not None or not kind.is_layer:
+        out = host._plain_forward(*args, **kwargs)
+    else:
+        out = _subclass_forward(host, args, kwargs)
+        if history(host).returns_several:
+            return out
+    if signal is not None and out is not (args[0] if args else kwargs[kind.inputs[0]]):
+        signal = None  # It did not work in place after all.
+    if AFTER in held:
+        is_ours = kind.is_one_product and kind.on_chip is not None  # No backward pass reads it.
+        out = held[AFTER].consume(out) if is_ours else _map_first(_site(host, AFTER), out)
+    return out if signal is None else signal.copy_(out)
+
+
+def _subclass_forward(host: LayerHost, args: Args, kwargs: Kwargs) -> Any:
+    """Run the user's own `forward` of a known layer.
+
+    A router returns its scores and what it has made of them, so its site must act on the product.
+    Only a result shows that, and the first such call is therefore made twice.
+    """
+    past, held = history(host), host._attached
+    is_eager = not torch.compiler.is_compiling()
+    run = functools.partial(host._plain_forward, *args, **kwargs)
+
+    def on_products() -> Any:
+        out, watcher = run(), active_watcher()
+        if is_eager and watcher is not None and id(host) not in watcher.multiplied:
+            raise RuntimeError(
+                f"{type(host).__name__} uses its weight in a way that noise cannot follow. Make "
+                "it call F.linear, a convolution or matmul, or leave it out with exclude=."
+            )
+        return out
+
+    def attempt() -> Any:
+        has_cells = WEIGHTS in held and not held[WEIGHTS].idle
+        if has_cells or past.returns_several:
+            return run_method(host, "forward", on_products, (), {}, is_deep=True)
+        return run()
+
+    if isinstance(host, STEPPED):
+        return run()
+    if past.returns_several or not (AFTER in held and host._host_kind.is_one_product):
+        return attempt()
+    is_first = is_eager and past.returns_several is None
+    seed = torch.get_rng_state() if is_first else None
+    if is_hidden := is_first and is_recorded():
+        with unrecorded(host._own("weight").device):
+            out = attempt()
+    else:
+        out = attempt()
+    past.returns_several = not isinstance(out, Tensor)
+    if not (is_hidden or past.returns_several):
+        return out
+    if seed is not None:
+        torch.set_rng_state(seed)
+    return attempt()
+
+
+def _site(host: Host, place: str) -> Callable[[Tensor], Tensor]:
+    site = host._attached[place]
+    if not function_mode_count() or (watcher := active_watcher()) is None:
+        return site
+
+    def watched(signal: Tensor) -> Tensor:
+        if not host._host_kind.is_layer:
+            dims = watcher.place_site(site, signal)
+        out = unwatched(site, signal)
+        if host._host_kind.is_layer:
+            watcher.latest, dims = id(host), site.dims(out.shape)
+        watcher.note_neurons(out, dims)
+        return out
+
+    return watched
+
+
+def _map_inputs(
+    host: Host, function: Callable[[Tensor], Tensor], args: Args, kwargs: Kwargs
+) -> tuple[Args, Kwargs]:
+    """Apply `function` to the inputs, once for each distinct one."""
+    names = host._host_kind.inputs
+    if args and len(names) == 1:
+        return (_map_first(function, args[0]), *args[1:]), kwargs
+    mapped, named = list(args), dict(kwargs)
+    done: list[tuple[object, object]] = []
+    for index, name in enumerate(names):
+        if index >= len(args) and name not in kwargs:
+            raise TypeError(
+                f"A site before {type(host).__name__} needs its argument {name!r}. Pass it, or "
+                "put the site before a layer inside."
+            )
+        old = args[index] if index < len(args) else kwargs[name]
+        repeats = [new for seen, new in done if seen is old]
+        new = repeats[0] if repeats else _map_first(function, old)
+        done.append((old, new))
+        if index < len(args):
+            mapped[index] = new
+        else:
+            named[name] = new
+    return tuple(mapped), named
 
 
 def _map_first(function: Callable[[Tensor], Tensor], value: Any) -> Any:

@@ -10,7 +10,7 @@ from noisytorch._display import listing
 from noisytorch.convert.host import Host
 from noisytorch.convert.layers.kinds import WEIGHT_LAYERS, join, neuron_rank, walk
 from noisytorch.convert.layers.transformer import hidden_activation, reveal_activation
-from noisytorch.convert.marker import mark, obstacle, plain_class, release, replacement, unmark
+from noisytorch.convert.marker import has_own_code, mark, obstacle, plain_class, replacement, unmark
 from noisytorch.convert.places import (
     AFTER,
     BUILT_IN,
@@ -19,6 +19,7 @@ from noisytorch.convert.places import (
     attached,
     split_place,
 )
+from noisytorch.convert.products.calls import history
 from noisytorch.convert.slots import Slot, slots
 from noisytorch.convert.wrapper import unwrapped
 from noisytorch.nn.linear import NoisyLinear
@@ -113,15 +114,16 @@ def uninstall(old: Iterable[Slot]) -> None:
     """Take out some attached sources."""
     for _, host, place, _ in old:
         vars(host)["_attached"] = {p: s for p, s in attached(host).items() if p != place}
-        if isinstance(host, Host):
-            release(host)
+        is_needed = attached(host) or "_coverage" in vars(host) or history(host).is_entrance
+        if isinstance(host, Host) and not (is_needed or has_own_code(plain_class(host))):
+            unmark(host)
 
 
 def uninstall_all(model: nn.Module) -> None:
     """Take out every attached source. Sites that are built into the model stay."""
     for _, module in walk(model):
         release_hooks(module)
-        for name in ("_attached", "_watch", "_coverage"):
+        for name in ("_attached", "_coverage"):
             vars(module).pop(name, None)
         if isinstance(module, Host):
             unmark(module)

@@ -3,23 +3,23 @@
 import functools
 import inspect
 from collections.abc import Callable
-from types import MethodType
+from types import GeneratorType, MethodType
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from noisytorch._compat import Convolution
-from noisytorch.convert.host import Host
+from noisytorch.convert.host import Host, HostKind, LayerHost, enter_forward, enter_method
 from noisytorch.convert.layers.attention import OpenAttention
 from noisytorch.convert.layers.kinds import is_layer_class
+from noisytorch.convert.layers.matrices import layer_weights
 from noisytorch.convert.layers.on_chip import on_chip
 from noisytorch.convert.layers.recurrent.modules import SteppedGRU, SteppedLSTM, SteppedRNN
 from noisytorch.convert.layers.transformer import OpenDecoderLayer, OpenEncoder, OpenEncoderLayer
-from noisytorch.convert.places import attached, split_place
-from noisytorch.convert.products.catch import Catch, active_catch
-from noisytorch.convert.products.suspects import multiplying_methods, returns_several
+from noisytorch.convert.places import LATE, WEIGHTS, attached, split_place
+from noisytorch.convert.products.calls import History
+from noisytorch.convert.products.watching import RUNNING, resumed, watcher_for_read
 from noisytorch.nn.linear import NoisyLinear
 
 # Each of these stands in for the torch class that it extends, beneath any subclass of the user.
@@ -33,6 +33,9 @@ _REPLACEMENTS = (
     OpenDecoderLayer,
 )
 _SHARE_OUTPUTS = (nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention, NoisyLinear)
+_LIBRARIES = ("torch.", "noisytorch.", "lightning.", "pytorch_lightning.", "builtins")
+_OPERATORS = ("__call__", "__getitem__", "__matmul__", "__rmatmul__")
+_MISSING = object()
 
 
 def replacement(base: type[nn.Module]) -> type[nn.Module] | None:
@@ -43,7 +46,7 @@ def replacement(base: type[nn.Module]) -> type[nn.Module] | None:
 def plain_class(module: nn.Module) -> Any:
     """Return the module's class, without what we or `parametrize` have put on top."""
     cls = parametrize.type_before_parametrizations(module)
-    return getattr(cls, "_plain_class", cls)
+    return cls._host_kind.plain if issubclass(cls, Host) else cls
 
 
 def has_forward(cls: type[nn.Module]) -> bool:
@@ -53,38 +56,82 @@ def has_forward(cls: type[nn.Module]) -> bool:
 
 def obstacle(module: nn.Module) -> str | None:
     """Say why a source attached to `module` would not run, or return None."""
-    base = plain_class(module)
     if isinstance(module, torch.jit.ScriptModule):
         return "it is TorchScript; add the noise before scripting"
-    if "forward" in vars(module) and not _bound_forwards(module):
+    if "forward" in vars(module) and not _bound_methods(module):
         return "its forward was replaced on the instance; add the noise before that is done"
-    if isinstance(module, nn.RNNBase | nn.MultiheadAttention):
-        inner = replacement(base)
-        own = base.__mro__[: base.__mro__.index(inner.__bases__[0])] if inner else ()
-        forwards = [inspect.unwrap(vars(c)["forward"]) for c in own if "forward" in vars(c)]
-        if not inner or not all({"super", "forward"} <= set(f.__code__.co_names) for f in forwards):
-            return "its own forward does not call super().forward, where the noise enters"
+    if isinstance(module, nn.RNNBase) and replacement(plain_class(module)) is None:
+        return "it is none of RNN, LSTM and GRU"
     return None
 
 
+def has_own_code(cls: Any) -> bool:
+    """Whether the class has a method that is neither torch's nor ours."""
+    return _is_own(cls.forward.__module__) or bool(_own_methods(cls))
+
+
+def _is_own(python_module: str) -> bool:
+    return not python_module.startswith(_LIBRARIES)
+
+
+@functools.cache
+def _own_methods(cls: type) -> dict[str, Callable[..., Any] | property]:
+    """Return those and such properties, but for the ones that every module has."""
+    members = {n: (c, value) for c in reversed(cls.__mro__) for n, value in vars(c).items()}
+    return {
+        name: value
+        for name, (owner, value) in members.items()
+        if _is_own(owner.__module__)
+        and (inspect.isfunction(value) or type(value) is property)
+        and (name in _OPERATORS or not (name.startswith("__") or hasattr(nn.Module, name)))
+    }
+
+
 def mark(module: nn.Module) -> None:
-    """Make `module` a `Host`."""
+    """Make `module` a `Host`, whose noisy matrices tell when they are read."""
+    base = plain_class(module)
     if not isinstance(module, Host):
-        _set_class(module, plain_class(module), _marker(plain_class(module)))
+        _set_class(module, base, _marker(base))
+    vars(module).setdefault("_noise_history", History(_is_own(base.forward.__module__)))
+    _guard_matrices(module)
+
+
+def _guard_matrices(module: nn.Module) -> None:
+    weights, marker = layer_weights(module), _marker(plain_class(module))
+    loose = {split_place(place)[1].partition(".")[0] for place in attached(module)} - {"", LATE}
+    for name in (
+        {*weights, *loose, "parametrizations"} - vars(marker).keys() if weights or loose else ()
+    ):
+        for cls in filter(None, (marker, getattr(marker, "cls_to_become", None))):
+            if not hasattr(inspect.getattr_static(cls, name, None), "__get__"):
+                is_weight = name in weights or (name == "parametrizations" and bool(weights))
+                setattr(cls, name, _guarded(name, is_weight, getattr(cls, name, _MISSING)))
+
+
+def _guarded(name: str, is_weight: bool, default: object) -> property:
+    """Return an attribute that behaves as any other, and has the code that reads it watched."""
+
+    def get(self: Any) -> Any:
+        value = self.__dict__.get(name, default)
+        value = self.__getattr__(name) if value is _MISSING else value
+        if (watcher := watcher_for_read(self if is_weight else None)) is not None:
+            watcher.note_read(self, value)
+        return value
+
+    def assign(self: nn.Module, value: object) -> None:
+        self.__dict__[name] = value
+
+    def delete(self: nn.Module) -> None:
+        if vars(self).pop(name, _MISSING) is _MISSING:
+            raise AttributeError(name)
+
+    return property(get, assign, delete)
 
 
 def unmark(module: nn.Module) -> None:
     """Give a `Host` its own class back."""
     _set_class(module, _marker(plain_class(module)), plain_class(module))
-
-
-def release(module: Any) -> None:
-    """Unmark a `Host` that has nothing to do in its calls."""
-    watch = module._watch
-    is_needed = watch.caught or watch.unseen is not None or watch.is_entrance
-    is_needed = is_needed or "_coverage" in vars(module) or replacement(plain_class(module))
-    if not (is_needed or any(not split_place(place)[1] for place in attached(module))):
-        unmark(module)
+    vars(module).pop("_noise_history", None)
 
 
 def _set_class(module: nn.Module, old: type, new: type) -> None:
@@ -95,43 +142,46 @@ def _set_class(module: nn.Module, old: type, new: type) -> None:
             return new if cls is old else cls
         return type(cls.__name__, tuple(map(swapped, cls.__bases__)), dict(vars(cls)))
 
-    kept = _bound_forwards(module)
+    kept = _bound_methods(module)
     module.__class__ = swapped(type(module))
-    vars(module).update(dict.fromkeys(kept, MethodType(type(module).forward, module)))
+    vars(module).update({k: MethodType(getattr(type(module), n), module) for k, n in kept.items()})
 
 
-def _bound_forwards(module: nn.Module) -> list[str]:
-    """Return the attributes that hold the module's own `forward`, as accelerate's hooks leave."""
-    own = MethodType(type(module).forward, module)
-    return [name for name, v in vars(module).items() if type(v) is MethodType and v == own]
+def _bound_methods(module: nn.Module) -> dict[str, str]:
+    """Return the attributes that hold a method of the module, as accelerate's hooks leave one."""
+    bound = {
+        k: v for k, v in vars(module).items() if type(v) is MethodType and v.__self__ is module
+    }
+    names = ("forward", *_own_methods(plain_class(module))) if bound else ()
+    return {k: n for k, v in bound.items() for n in names if v.__func__ is getattr(type(module), n)}
 
 
 @functools.cache
 def _marker(base: Any) -> Any:
     inner = replacement(base)
     own = [base] if inner is None else [inner] if issubclass(inner, base) else [base, inner]
-    inputs = 3 if issubclass(base, nn.MultiheadAttention) else 1
-    is_layer, known = is_layer_class(base), on_chip(base)
-    members: dict[str, Any] = {
+    count = 3 if issubclass(base, nn.MultiheadAttention) else 1
+    is_layer = is_layer_class(base)
+    known = on_chip(base) if is_layer else None
+    is_simple = is_layer and not issubclass(base, _SHARE_OUTPUTS)
+    inputs = tuple(inspect.signature(base.forward).parameters)[1 : 1 + count]
+    members: dict[str, object] = {
         "__module__": base.__module__,  # torch.fx tells a leaf by it.
         "__qualname__": base.__qualname__,
         "__reduce_ex__": _reduce,
-        "_plain_class": base,
-        "_release": release,
-        "_is_layer": is_layer,
-        "_is_sealed": is_layer and known is not None,
-        "_owns_output": is_layer and known is not None and not issubclass(base, _SHARE_OUTPUTS),
-        "_on_chip": known and staticmethod(known),
-        "_site_on_product": issubclass(base, nn.Linear | Convolution) and returns_several(base),
-        "_input_names": tuple(inspect.signature(base.forward).parameters)[1 : 1 + inputs],
+        "__setstate__": _set_state,
+        "_host_kind": HostKind(base, inputs, is_layer, known, is_simple),
     }
-    members |= {name: _caught(base, name) for name in multiplying_methods(base)}
-    members.pop("forward", None)
+    for name, member in _own_methods(base).items():
+        if not isinstance(member, property):
+            members[name] = _watched(name, member)
+        elif member.fget is not None:
+            members[name] = member.getter(_watched(name, member.fget, is_property=True))
     if has_forward(base):
         members["forward"] = _forward_like(base.forward)
     if becomes := getattr(base, "cls_to_become", None):  # A lazy layer changes class on first use.
         members["cls_to_become"] = _marker(becomes)
-    marker: Any = type(base.__name__, (Host, *own), members)
+    marker: Any = type(base.__name__, (LayerHost if is_layer else Host, *own), members)
     marker._plain_forward = super(Host, marker).forward
     return marker
 
@@ -139,7 +189,7 @@ def _marker(base: Any) -> Any:
 def _forward_like(original: Callable[..., Any]) -> Callable[..., Any]:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(self, Host):
-            return self._enter(args, kwargs)
+            return enter_forward(self, args, kwargs)
         # A checkpoint or another library has kept this method since the module was a host. If its
         # class wraps each subclass's method, as transformers does to checkpoint, that is done.
         is_wrapped = _marker(plain_class(self)).forward is not forward
@@ -151,16 +201,28 @@ def _forward_like(original: Callable[..., Any]) -> Callable[..., Any]:
     return functools.wraps(original)(forward)
 
 
-def _caught(base: Any, name: str) -> Callable[..., Any]:
-    original = getattr(base, name)
-
-    @functools.wraps(original)
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(self, Host) or name not in self._watch.caught:
+def _watched(
+    name: str, original: Callable[..., Any], is_property: bool = False
+) -> Callable[..., Any]:
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # Within another call, what a property reads counts for that call.
+        is_plain = is_property and (torch.compiler.is_compiling() or RUNNING.call is not None)
+        if is_plain or not isinstance(self, Host):
             return original(self, *args, **kwargs)
-        return (active_catch() or Catch()).call(self, name, lambda: original(self, *args, **kwargs))
+        out = enter_method(self, name, original, args, kwargs, is_property)
+        return resumed(self, name, out) if isinstance(out, GeneratorType) else out
 
-    return method
+    method.__code__ = method.__code__.replace()
+    return functools.wraps(original)(method)
+
+
+def _set_state(module: Host, state: dict[str, Any]) -> None:
+    super(Host, module).__setstate__(state)
+    _guard_matrices(module)  # Another process has a new class.
+    if "_coverage" in state:
+        state["_coverage"].link(module)
+    if WEIGHTS in attached(module):
+        attached(module)[WEIGHTS].chip.end_steps_with(module)
 
 
 def _reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:

@@ -11,7 +11,7 @@ from noisytorch.convert.places import STEP
 from noisytorch.convert.sites import changed
 from noisytorch.convert.slots import Slot, slots
 from noisytorch.noise.source import Source
-from noisytorch.noise.timeline import Setting
+from noisytorch.noise.timeline import Block, Setting
 
 
 def required_sources(model: nn.Module) -> list[Source]:
@@ -65,7 +65,7 @@ def following_peaks(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def following(chosen: list[Slot]) -> Any:
+def following(chosen: list[Slot]) -> Block:
     """Return a block within which these sites follow their peaks."""
     return changed((slot.source for slot in chosen), Setting("follows_peak", True), shared=True)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from torch import nn
 
@@ -16,14 +16,14 @@ Selector: TypeAlias = (
 """A name glob, a module type, a module, a predicate on (name, module), or a list of these."""
 
 
-def flatten(selector: Selector) -> list[Any]:
+def flatten(selector: Selector) -> list[Selector]:
     """Return the single selectors inside `selector`."""
     if isinstance(selector, list | tuple | set | frozenset):
         return [single for part in selector for single in flatten(part)]
     return [selector]
 
 
-def matches(single: Any, name: str, module: nn.Module) -> bool:
+def matches(single: object, name: str, module: nn.Module) -> bool:
     """Whether one selector picks a module."""
     if isinstance(single, str):
         return name == single or fnmatchcase(name, single)
@@ -46,7 +46,8 @@ def pick(
 ) -> list[tuple[str, nn.Module]]:
     """Return the chosen candidates in order. Each part of a list must choose at least one."""
     chosen: set[int] = set()
-    for single in flatten(selector) or [None]:
+    singles: Sequence[Selector | None] = flatten(selector) or [None]
+    for single in singles:
         found = {i for i, c in enumerate(candidates) if single is not None and matches(single, *c)}
         if not found:
             label = f'"{single}"' if isinstance(single, str) else getattr(single, "__name__", None)

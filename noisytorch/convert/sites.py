@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from noisytorch.convert.wrapper import wrapper_changes
 from noisytorch.noise.chip import redraw_in_training, stop_redrawing
 from noisytorch.noise.law import NoiseLaw, check_noise
 from noisytorch.noise.site import NeuronNoise
+from noisytorch.noise.site_state import SiteState
 from noisytorch.noise.source import Interceptor, Source
 from noisytorch.noise.timeline import Block, Change, Setting, Timeline
 
@@ -42,14 +43,14 @@ def noise_sites(model: nn.Module) -> dict[str, NeuronNoise]:
 class _Wrapped:
     """A site's settings with a wrapper's change on top. Assignments reach the site."""
 
-    def __init__(self, state: Timeline[Any], change: Change) -> None:
+    def __init__(self, state: Timeline[SiteState], change: Change) -> None:
         self._state, self._change = state, change
 
     @property
-    def own(self) -> Any:
+    def own(self) -> SiteState:
         return self._state.own
 
-    def get(self) -> Any:
+    def get(self) -> SiteState:
         return self._change(self._state.get())
 
     def assign(self, **fields: Any) -> None:
@@ -117,8 +118,9 @@ def set_noise(model: nn.Module, noise: NoiseLaw, sites: "Selector | None" = None
 def share_chip(model: nn.Module, sites: list[NeuronNoise]) -> None:
     """Put the sites that have fixed errors on one chip, which each training call draws anew."""
     sites = [site for site in sites if site.chip is not None]
-    for site in sites[1:]:
-        site.state.assign(chip=sites[0].chip, stream=sites[0].chip.new_stream())
+    if sites and (chip := sites[0].chip) is not None:
+        for site in sites[1:]:
+            site.state.assign(chip=chip, stream=chip.new_stream())
     redraw_in_training(model, sites)
 
 
@@ -151,7 +153,9 @@ def intercepting(
         interceptor.function = interceptor.recur = None
 
 
-def watching(sources: Collection[Source], watch: Callable[[NeuronNoise, Tensor], Tensor]) -> Any:
+def watching(
+    sources: Collection[Source], watch: Callable[[NeuronNoise, Tensor], Tensor]
+) -> AbstractContextManager[None]:
     """Within the block weights are exact, and `watch` stands in for each site and converter."""
     if any(source.state.get().silent for source in sources):
         raise RuntimeError("Sites see no signal inside noiseless(). Leave that block first.")

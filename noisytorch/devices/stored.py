@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from noisytorch._display import listing
 from noisytorch.convert.layers.kinds import is_conv1d, join
 from noisytorch.convert.layers.layout import Use, note_layer
-from noisytorch.convert.layers.matrices import layer_weights
+from noisytorch.convert.layers.matrices import layer_weights, stored_tensor
 from noisytorch.convert.layers.pieces import Piece
 from noisytorch.convert.places import WEIGHTS
 from noisytorch.convert.slots import slots
@@ -51,7 +51,8 @@ def stored_weights(model: nn.Module) -> dict[str, Tensor]:
             computed.append(full_name)
             continue
         with torch.no_grad():
-            weight = turn(real_values(getattr(host, name)))
+            listed = stored_tensor(host, name) if "." in name else None
+            weight = turn(real_values(getattr(host, name) if listed is None else listed))
             if not array.is_tiled:
                 note_layer(array, host)
                 found[full_name] = turn(array.load(weight, name, False).weight.clone())

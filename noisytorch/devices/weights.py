@@ -40,7 +40,7 @@ def add_weight_noise(
     check_cells("device_model", device_model)
     chip, excluded = Chip(), chosen_parts(model, exclude, "exclude")
     new = array_slots(model, excluded, chip, lambda own: CellArray(device_model, chip, own))
-    attach(model, new)
+    attach(model, new, excluded)
     redraw_in_training(model, [slot.source for slot in new])
     return model
 

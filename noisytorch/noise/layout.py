@@ -1,17 +1,17 @@
 """Which dimensions of a tensor hold the neurons of one layer."""
 
 import operator
-from typing import Any
+from collections.abc import Iterable
 
 from noisytorch.noise.memory import CALLS
 
 
-def check_neuron_dims(dims: Any) -> tuple[int, ...] | None:
+def check_neuron_dims(dims: int | Iterable[int] | None) -> tuple[int, ...] | None:
     """Return `neuron_dims` as a tuple, or None for the default."""
     if dims is None:
         return None
     try:
-        items = list(dims) if hasattr(dims, "__iter__") else [dims]
+        items = list(dims) if isinstance(dims, Iterable) else [dims]
         if any(isinstance(item, bool) for item in items):
             raise TypeError
         checked = tuple(operator.index(item) for item in items)
@@ -37,10 +37,10 @@ def check_dims_fit(
     return tuple(negative)
 
 
-def check_time_dim(dim: Any) -> int | str | None:
+def check_time_dim(dim: int | str | None) -> int | str | None:
     """Return `time_dim`, or raise unless it is a dimension, "calls" or None."""
     if dim is None or (isinstance(dim, str) and dim == CALLS):
         return dim
-    if isinstance(dim, bool) or not hasattr(dim, "__index__"):
+    if isinstance(dim, bool | str) or not hasattr(dim, "__index__"):
         raise TypeError(f'time_dim must be an integer or "{CALLS}", but is {dim!r}.')
     return operator.index(dim)

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
 from noisytorch._compat import has_hooks
 from noisytorch.noise import site_pass
-from noisytorch.noise.chip import end_step
+from noisytorch.noise.chip import Chip, end_step
 from noisytorch.noise.drawing import NO_TIME, Drawing, Fixed
 from noisytorch.noise.draws import White, fresh
 from noisytorch.noise.law import NoiseLaw, check_noise
@@ -88,7 +88,7 @@ class NeuronNoise(Source):
             raise ValueError(NO_TIME)
 
     @property
-    def chip(self) -> Any:
+    def chip(self) -> Chip | None:
         return self.state.get().chip
 
     @property
@@ -183,6 +183,16 @@ class NeuronNoise(Source):
                     return dims
         return tuple(range(-self.trailing, 0)) if 1 < self.trailing <= rank else (-1,)
 
+    def correct_layout(self, rank: int, dims: tuple[int, ...]) -> None:
+        """Take the neurons that showed only after a call, or raise if it depended on them."""
+        if any(ask.shared or ask.per == "chip" for ask in self.state.get().noise.asks):
+            raise ValueError(
+                "A site has taken each row of a field for a sample, since it runs before the mask "
+                "that shows the field's pixels. Call remove_noise, and add the noise again with "
+                f"neuron_dims={dims}."
+            )
+        self.layouts[rank] = dims
+
     def fork(self) -> Self:
         twin = super().fork()
         twin.layouts, twin.memory, twin.is_shared = {}, Memory(), False
@@ -207,7 +217,8 @@ class NeuronNoise(Source):
         return Drawing(len(shape), dims, time, self.memory, white, fixed or self._fixed)
 
     def _fixed(self, name: str, label: str, size: Sequence[int], like: Tensor) -> Tensor:
-        state: Any = self.state.get()
+        state = self.state.get()
+        assert state.chip is not None
         return state.chip.site_normals(state.stream, label, size, like)
 
     def forward(self, signal: Tensor) -> Tensor:
@@ -252,7 +263,7 @@ class NeuronNoise(Source):
             self.memory.note_output(out)
         return out
 
-    def follow(self, state: Any) -> None:
+    def follow(self, state: Tensor | Sequence[Tensor] | None) -> None:
         """Take note of the state that a cell was given, which shows if a new sequence begins."""
         if state is None:
             self.memory.restart()
@@ -260,7 +271,7 @@ class NeuronNoise(Source):
             self.memory.follow(state if isinstance(state, Tensor) else state[0])
 
     def extra_repr(self) -> str:
-        parts: list[Any] = [self.noise]
+        parts: list[object] = [self.noise]
         if self.neuron_dims is not None:
             parts.append(f"neuron_dims={self.neuron_dims}")
         if self.time_dim is not None:

@@ -156,10 +156,12 @@ def test_layers_where_noise_could_not_run_are_refused():
         def forward(self, x):
             return nn.LSTM.forward(self, x)
 
+    with pytest.raises(RuntimeError, match=r"'0' goes into lstm.*exclude="):
+        nt.add_noise(nn.Sequential(OwnLoop(2, 2)), ALL_FOUR)(torch.ones(3, 2))
     patched = nn.Linear(2, 2)
     patched.forward = torch.tanh
-    with pytest.raises(ValueError, match=r'(?s)0: its own forward.*1: its forward.*\["0", "1"\]'):
-        nt.add_noise(nn.Sequential(OwnLoop(2, 2), patched), ALL_FOUR)
+    with pytest.raises(ValueError, match=r'(?s)1: its forward.*\["1"\]'):
+        nt.add_noise(nn.Sequential(nn.Linear(2, 2), patched), ALL_FOUR)
     for sealed in (torch.jit.script(mlp()), torch.ao.quantization.quantize_dynamic(mlp())):
         with pytest.raises(ValueError, match="would stay clean"):
             nt.add_noise(sealed, ALL_FOUR)

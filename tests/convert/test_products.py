@@ -71,6 +71,11 @@ def test_any_stored_matrix_counts_until_it_is_excluded(kind):
     assert not model[0](MANY).std(0).any()
 
 
+def test_a_buffer_that_a_signal_scales_is_still_a_weight():
+    model = holding(lambda x, w: x @ (w * x.max()).T, nn.Buffer)
+    assert_std(nt.add_noise(model, ADDITIVE)(MANY), 0.1)
+
+
 def tied_head(m, ids):
     return F.linear(m.embedding(ids), m.embedding.weight)
 

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from noisytorch.convert.layers.matrix import Matrix
 from noisytorch.convert.places import PROJECTIONS, WEIGHTS
-from noisytorch.convert.products.catch import Pause, active_catch
+from noisytorch.convert.products.watching import unwatched
 
 
 class OpenAttention(nn.MultiheadAttention):
@@ -31,10 +31,11 @@ class OpenAttention(nn.MultiheadAttention):
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         options = (key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal)
-        with Pause(active_catch()):  # A subclass's own code may be watched.
-            return self._attend(query, key, value, *options)
+        return unwatched(self._attend, query, key, value, *options)  # A subclass may be watched.
 
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Any:
+    def _attend(
+        self, query: Tensor, key: Tensor, value: Tensor, *options: Any
+    ) -> tuple[Tensor, Tensor | None]:
         key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal = options
         sources = [self._attached[p] for p in (*PROJECTIONS, WEIGHTS) if p in self._attached]
         sources += getattr(self.out_proj, "_attached", {}).values()

@@ -8,6 +8,7 @@ from noisytorch._compat import Convolution, child_table
 from noisytorch.convert.wrapper import unwrapped
 from noisytorch.noise.source import Source
 
+STEPPED = (nn.MultiheadAttention, nn.RNNBase)  # Our own steps stand in for their `forward`.
 _WEIGHT_TYPES = (nn.Linear, Convolution, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase)
 _ACTIVATION_TYPES = tuple(
     getattr(nn, name) for name in nn.modules.activation.__all__ if name != "MultiheadAttention"

@@ -1,7 +1,7 @@
 """A weight matrix as the hardware holds it, and its products with a signal."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,7 +25,7 @@ class Convolve(NamedTuple):
     run: Callable[..., Tensor]
     groups: int
     transposed: bool
-    settings: Any
+    settings: object
 
 
 class Matrix(NamedTuple):

@@ -21,7 +21,7 @@ def _transposed_linear(layer: Any, x: Tensor) -> Tensor:
     return layer._matrix("weight", transposed=True).times(x, layer.bias)
 
 
-def _convolution(layer: Any, input: Tensor, output_size: Any = None) -> Tensor:
+def _convolution(layer: Any, input: Tensor, output_size: list[int] | None = None) -> Tensor:
     run = functools.partial(convolve_as, layer, output_size)
     padding = layer.padding, layer.padding_mode, layer.output_padding, output_size
     settings = layer.stride, layer.dilation, padding

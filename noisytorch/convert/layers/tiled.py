@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from noisytorch._compat import eager_when_compiling, without_dispatch_modes, wit
 from noisytorch.convert.layers.matrix import Convolve
 from noisytorch.convert.layers.pieces import Piece, outline
 
-_PLACES: dict[Any, Tensor] = {}
+_PLACES: dict[Hashable, Tensor] = {}
 _MOST_PLACES = 128
 
 

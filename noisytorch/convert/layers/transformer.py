@@ -14,10 +14,10 @@ class _AlwaysOff:
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
 
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+    def __get__(self, instance: nn.Module, owner: type | None = None) -> bool:
         return False
 
-    def __set__(self, instance: Any, value: Any) -> None:
+    def __set__(self, instance: nn.Module, value: object) -> None:
         vars(instance)[self.name] = value
 
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from noisytorch.convert.layers.kinds import is_conv1d
-from noisytorch.convert.layers.matrix import Matrix
 from noisytorch.convert.places import AFTER, CONVERTER, STEP, WEIGHTS, attached, place_at
+from noisytorch.convert.products.calls import Loaded, history
 from noisytorch.convert.products.on_tiles import multiply_on_tiles
 from noisytorch.convert.products.operations import Product
 from noisytorch.convert.products.origins import Stored, replay
@@ -21,7 +21,7 @@ class Sources(NamedTuple):
 
     converter: Any
     cells: Any
-    site: Any
+    site: NeuronNoise | None
 
     @classmethod
     def of(cls, owner: nn.Module, name: str, is_known: bool) -> "Sources":
@@ -37,7 +37,7 @@ class Sources(NamedTuple):
 
 
 def multiply(
-    product: Product, index: int, label: Stored, is_inside: bool, loaded: dict[Any, Matrix]
+    product: Product, index: int, label: Stored, is_inside: bool, loaded: Loaded
 ) -> Tensor:
     """Return the noisy result of a product whose factor `index` is the weight.
 
@@ -51,7 +51,7 @@ def multiply(
     matrix = label.matrix
     sources = Sources.of(matrix.owner, matrix.name, matrix.is_known)
     if is_inside and matrix.is_known:  # The layer runs its converter and its site itself.
-        site = sources.site if getattr(matrix.owner, "_site_on_product", False) else None
+        site = sources.site if history(matrix.owner).returns_several else None
         sources = Sources(None, sources.cells, site)
     for source in sources:
         if source is not None and source.dormant:
@@ -69,7 +69,7 @@ def multiply(
 
 
 def _on_chip(
-    product: Product, index: int, label: Stored, cells: Any, is_inside: bool, loaded: dict[Any, Any]
+    product: Product, index: int, label: Stored, cells: Any, is_inside: bool, loaded: Loaded
 ) -> Tensor:
     matrix, factors = label.matrix, list(product.factors)
     is_flipped = is_conv1d(matrix.owner)  # A chip's errors are drawn for outputs by inputs.
@@ -78,10 +78,7 @@ def _on_chip(
         label = label._replace(whole=None, path=())
     whole = factors[index] if label.whole is None else label.whole
     is_flipped = is_flipped and whole.ndim == 2
-
-    def load(weight: Tensor) -> Any:
-        return cells.load(weight, matrix.name, matrix.owner.training)
-
+    load = functools.partial(cells.load, name=matrix.name, training=matrix.owner.training)
     if cells.is_tiled:
         return multiply_on_tiles(product, index, label, load, is_flipped)
     held = loaded.get(whole) or (load(whole.T).part(Tensor.t) if is_flipped else load(whole))

@@ -1,8 +1,7 @@
-"""Turn a caught product into rows of inputs for the pieces of a matrix on tiles."""
+"""Turn a product into rows of inputs for the pieces of a matrix on tiles."""
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,9 +10,7 @@ from noisytorch._compat import eager_when_compiling, viewed
 from noisytorch.convert.layers.pieces import Piece, outline
 from noisytorch.convert.layers.tiled import TiledMatrix
 from noisytorch.convert.products.operations import Product, name_of
-from noisytorch.convert.products.origins import CASTS, Stored, replay
-
-Steps = list[tuple[Any, ...]]
+from noisytorch.convert.products.origins import CASTS, Step, Stored, replay
 
 
 @eager_when_compiling
@@ -23,8 +20,8 @@ def multiply_on_tiles(
     """Return a product whose factor `index` is a weight, which lies flipped if `flip` is set."""
     weight, signal = product.factors[index], product.factors[1 - index]
     whole = weight if label.whole is None else label.whole
-    steps = [step for step in label.path if name_of(step[0]) not in CASTS]
-    whole, steps = (whole.T, [(Tensor.t, (), {}, None), *steps]) if flip else (whole, steps)
+    steps = [step for step in label.path if name_of(step.function) not in CASTS]
+    whole, steps = (whole.T, [Step(Tensor.t, (), {}), *steps]) if flip else (whole, steps)
     base, origin = outline(whole), ""
     view, starts = _chosen_matrices(base, steps) or (replay(steps, base), None)
     if viewed(view) is not base:  # The steps made a copy.
@@ -38,12 +35,7 @@ def multiply_on_tiles(
     matrix = load(whole)
     if product.convolve is not None:
         return matrix.part(lambda _: view).convolved(signal, product.convolve, product.offset)
-    assert product.subscripts is not None
-    own, other, result = (
-        product.subscripts[index],
-        product.subscripts[1 - index],
-        product.subscripts[2],
-    )
+    own, other, result = product.roles(index)
     if product.ends is not None:  # Each stretch of rows has its own matrix.
         rows = torch.arange(len(signal), device=signal.device)
         chosen = torch.bucketize(rows, product.ends.long(), right=True).clamp(max=len(view) - 1)
@@ -54,7 +46,7 @@ def multiply_on_tiles(
     return out if product.offset is None else out + product.offset.to(out.dtype)
 
 
-def _chosen_matrices(base: Tensor, steps: Steps) -> tuple[Tensor, Tensor] | None:
+def _chosen_matrices(base: Tensor, steps: list[Step]) -> tuple[Tensor, Tensor] | None:
     """If a step takes a matrix of a stack for each row, view them all as the first one.
 
     Also return where the chosen ones start, in a shape that broadcasts to the view.

@@ -39,6 +39,27 @@ _CELLS = {
 _LETTERS = string.ascii_letters
 
 
+Function = Callable[..., Any]  # Any of torch's.
+IsStored = Callable[[Tensor], bool]
+
+
+class Operation(NamedTuple):
+    """One call of a function of torch."""
+
+    name: str
+    function: Function
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+
+    def on(self, first: Tensor) -> Any:
+        """Make the call again, on another first argument."""
+        return self.function(first, *self.args[1:], **self.kwargs)
+
+    def dim(self, default: int | None = None) -> Any:
+        """Return the dimensions that it was given, as its second argument or by name."""
+        return self.kwargs.get("dim", self.kwargs.get("axis", (*self.args, default)[1]))
+
+
 class Product(NamedTuple):
     """One call that multiplies two tensors.
 
@@ -57,16 +78,21 @@ class Product(NamedTuple):
     run: Callable[..., Tensor]
     subscripts: tuple[str, str, str] | None
     is_layer: bool = False
-    gain: Any = 1
+    gain: float = 1
     offset: Tensor | None = None
     convolve: Convolve | None = None
     ends: Tensor | None = None
+
+    def roles(self, weight: int) -> tuple[str, str, str]:
+        """Return the subscripts of the weight, which is this factor, the signal and the result."""
+        assert self.subscripts is not None
+        return self.subscripts[weight], self.subscripts[1 - weight], self.subscripts[2]
 
     def neurons(self, weight: int) -> tuple[int, ...]:
         """Return the dimensions of the result that hold neurons, if this factor is the weight."""
         if self.subscripts is None:
             return tuple(range(1 - self.factors[1].ndim, 0))
-        own, other, out = self.subscripts[weight], self.subscripts[1 - weight], self.subscripts[2]
+        own, other, out = self.roles(weight)
         kept = [(c, n) for c, n in zip(own, self.factors[weight].shape, strict=True) if c in out]
         # With no dimension of its own, the weight has a row for each of the signal's channels.
         chosen = [c for c, _ in kept if c not in other] or [c for c, n in kept if n > 1]
@@ -75,12 +101,7 @@ class Product(NamedTuple):
     def with_reads(self, out: Tensor, weight: int, held: Matrix) -> Tensor:
         """Add the read noise of the weight, which is `held`, to the product's result."""
         signal = self.factors[1 - weight]
-        assert self.subscripts is not None
-        own, other, result = (
-            self.subscripts[weight],
-            self.subscripts[1 - weight],
-            self.subscripts[2],
-        )
+        own, other, result = self.roles(weight)
 
         def multiply(power: Tensor, variance: Tensor) -> Tensor:
             if any(c not in other + result for c in own):  # The signal's rows pick among matrices.
@@ -102,26 +123,18 @@ def name_of(function: Any) -> str:
 
 
 @run_when_compiling
-def is_opaque(function: Any) -> bool:
+def is_opaque(function: Function) -> bool:
     """Whether a call may hide a product: one that we do not follow, or a custom operator."""
-    is_custom = re.fullmatch(r"torch\._ops\.(?!aten|noisytorch|prim).*", _module_of(function))
+    module = getattr(function, "__module__", None) or ""
+    is_custom = re.fullmatch(r"torch\._ops\.(?!aten|noisytorch|prim).*", module)
     return bool(is_custom or _OPAQUE.fullmatch(name_of(function)))
 
 
-def _module_of(function: Any) -> str:
-    return getattr(function, "__module__", None) or ""
-
-
-def is_product_name(name: str) -> bool:
-    """Whether code that calls something of this name may make a product."""
-    known = (*_MATMULS, *_CONVOLUTIONS, *COMPOSITES, "multi_dot")
-    return name in known or bool(_OPAQUE.fullmatch(name))
-
-
-def as_product(name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Product | None:
+def as_product(operation: Operation) -> Product | None:
     """Describe a call, or return None if it is no product of two factors."""
+    name, function, args, kwargs = operation
     if name == "linear" or name in _CONVOLUTIONS:
-        (signal, weight, bias), rest, named = _leading(args, kwargs, ("input", "weight", "bias"))
+        (signal, weight, bias), rest, named = _leading(operation, "input", "weight", "bias")
 
         def run(x: Tensor, w: Tensor, bias: Tensor | None = bias) -> Tensor:
             return function(x, w, bias, *rest, **named)
@@ -131,20 +144,13 @@ def as_product(name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> P
             subscripts = rows + "i", outputs + "i", rows + outputs
             return Product((signal, weight), run, subscripts, True, offset=bias)
         groups = rest[3] if len(rest) > 3 else named.get("groups", 1)
-        return Product(
-            (signal, weight),
-            run,
-            None,
-            True,
-            1,
-            bias,
-            Convolve(run, groups, "trans" in name, (rest, named)),
-        )
+        convolve = Convolve(run, groups, "trans" in name, (rest, named))
+        return Product((signal, weight), run, None, True, offset=bias, convolve=convolve)
     if "out" in kwargs:
         return None
     if name in _MATMULS:
         second = "other" if "other" in kwargs else "vec" if name == "mv" else "mat2"
-        (a, b), _, _ = _leading(args, kwargs, ("input", second))
+        (a, b), _, _ = _leading(operation, "input", second)
         return Product((a, b), function, _matmul(a.ndim, b.ndim))
     if name in _WITH_BIAS and len(args) == 3:
         subscripts = _matmul(args[1].ndim, args[2].ndim)
@@ -156,16 +162,15 @@ def as_product(name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> P
     if name in _GROUPED and len(args) > 1 and (args[0].ndim, args[1].ndim) in ((2, 3), (3, 3)):
         subscripts = ("ri", "eio", "ro") if args[0].ndim == 2 else _matmul(3, 3)
         ends = args[2] if len(args) > 2 else kwargs.get("offs")
-        call = functools.partial(_with_rest, function, args[2:], kwargs)
-        return Product(args[:2], call, subscripts, offset=kwargs.get("bias"), ends=ends)
+
+        def grouped(*factors: Tensor) -> Tensor:
+            return function(*factors, *args[2:], **kwargs)
+
+        return Product(args[:2], grouped, subscripts, offset=kwargs.get("bias"), ends=ends)
     if name == "einsum" and isinstance(args[0], str) and len(factors := _operands(args)) == 2:
         (first, second), out = _explicit(args[0], factors)
         return einsum_product(factors, (first, second, out))
     return None
-
-
-def _with_rest(function: Any, rest: Any, named: dict[str, Any], *factors: Tensor) -> Tensor:
-    return function(*factors, *rest, **named)
 
 
 def einsum_product(factors: Sequence[Tensor], subscripts: tuple[str, str, str]) -> Product:
@@ -188,8 +193,9 @@ def summed_product(signal: Tensor, weight: Tensor, dims: Sequence[int]) -> Produ
     return einsum_product((signal.squeeze(lacking), weight), (own, letters, out))
 
 
-def _leading(args: Any, kwargs: dict[str, Any], names: Sequence[str]) -> tuple[Any, Any, Any]:
+def _leading(operation: Operation, *names: str) -> tuple[Any, Sequence[Any], dict[str, Any]]:
     """Split the arguments of these names off the others."""
+    args, kwargs = operation[2:]
     found = [args[i] if i < len(args) else kwargs.get(name) for i, name in enumerate(names)]
     return found, args[len(names) :], {k: v for k, v in kwargs.items() if k not in names}
 
@@ -223,7 +229,7 @@ def _explicit(equation: str, operands: Sequence[Tensor]) -> tuple[list[str], str
 # the call does in products of two factors.
 
 
-def _einsum(is_stored: Callable[[Tensor], bool], *args: Any) -> Tensor:
+def _einsum(is_stored: IsStored, *args: Any) -> Tensor:
     terms, out = _explicit(args[0], operands := _operands(args))
     pairs = list(zip(terms, operands, strict=True))
     (own, result), *rest = [p for kind in (False, True) for p in pairs if is_stored(p[1]) == kind]
@@ -236,11 +242,13 @@ def _einsum(is_stored: Callable[[Tensor], bool], *args: Any) -> Tensor:
     return result
 
 
-def _bilinear(_: Any, first: Tensor, second: Tensor, weight: Tensor, bias: Any = None) -> Tensor:
-    return F.linear((first[..., None] * second[..., None, :]).flatten(-2), weight.flatten(1), bias)
+def _bilinear(
+    _: IsStored, a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    return F.linear((a[..., None] * b[..., None, :]).flatten(-2), weight.flatten(1), bias)
 
 
-def _tensordot(_: Any, a: Tensor, b: Tensor, dims: Any = 2, out: None = None) -> Tensor:
+def _tensordot(_: IsStored, a: Tensor, b: Tensor, dims: Any = 2, out: None = None) -> Tensor:
     dims = dims.tolist() if isinstance(dims, Tensor) else dims
     pairs = (range(-dims, 0), range(dims)) if isinstance(dims, int) else dims
     first, second = _LETTERS[: a.ndim], list(_LETTERS[26 : 26 + b.ndim])
@@ -250,20 +258,20 @@ def _tensordot(_: Any, a: Tensor, b: Tensor, dims: Any = 2, out: None = None) ->
     return torch.einsum(f"{first},{''.join(second)}->{''.join(kept)}", a, b)
 
 
-def _chain(is_stored: Callable[[Tensor], bool], factors: Sequence[Tensor]) -> Tensor:
+def _chain(is_stored: IsStored, factors: Sequence[Tensor]) -> Tensor:
     if is_stored(factors[0]):
         return functools.reduce(lambda right, left: left @ right, factors[::-1])
     return functools.reduce(torch.matmul, factors)
 
 
-def _cell(mode: str, _: Any, signal: Tensor, state: Any, *parameters: Any) -> Any:
+def _cell(mode: str, _: IsStored, signal: Tensor, state: Any, *parameters: Any) -> Any:
     state, biases = tuple(state) if mode == "LSTM" else (state,), (*parameters[2:], None, None)
     from_input = F.linear(signal, parameters[0], biases[0])
     state = advance(mode, from_input, F.linear(state[0], parameters[1], biases[1]), state)
     return state if mode == "LSTM" else state[0]
 
 
-COMPOSITES: dict[str, Callable[..., Any]] = {
+COMPOSITES: dict[str, Function] = {
     "einsum": _einsum,
     "bilinear": _bilinear,
     "tensordot": _tensordot,

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from noisytorch._compat import tensor_tables
 from noisytorch.convert.layers.layout import Layout, Use, note_layer
+from noisytorch.convert.layers.matrices import stored_tensor
 from noisytorch.convert.products.operations import Product, name_of
 from noisytorch.convert.products.origins import CASTS, Stored, replay
 
@@ -16,7 +17,7 @@ def note_use(cells: Any, product: Product, index: int, label: Stored, is_inside:
     matrix, factor = label.matrix, product.factors[index]
     whole, tables = factor if label.whole is None else label.whole, tensor_tables(matrix.owner)
     use = known = cells.uses.get(matrix.name, Use())
-    is_itself = any(table.get(matrix.name) is whole for table in (*tables, vars(matrix.owner)))
+    is_itself = stored_tensor(matrix.owner, matrix.name) is whole
     # Within a known layer, an array without tiles holds just the part that is multiplied.
     is_part = is_inside and not cells.is_tiled and factor.numel() != whole.numel()
     if is_part or not (is_itself or matrix.is_raw):
@@ -39,8 +40,7 @@ def _layout(product: Product, index: int, label: Stored, whole: Tensor) -> Layou
         assert product.convolve is not None
         outputs, inputs = Layout.of_layer(view.ndim, product.convolve.transposed)
     else:
-        own, other = product.subscripts[index], product.subscripts[1 - index]
-        kept = product.subscripts[2]
+        own, other, kept = product.roles(index)
         outputs = tuple(dim for dim, c in enumerate(own) if c in kept and c not in other)
         inputs = tuple(dim for dim, c in enumerate(own) if c in other and c not in kept)
     inputs = _dims_behind(view, inputs, whole)

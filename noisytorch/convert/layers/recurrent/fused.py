@@ -1,7 +1,7 @@
 """One layer and direction of a recurrence as a single operation, on the CPU."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,8 @@ from noisytorch.convert.layers.recurrent.steps import Loop, State
 from noisytorch.noise.laws.gaussian_pass import plain_noise
 from noisytorch.noise.learned import unit_factor
 
+Needs = Sequence[bool]  # Which of the operands need a gradient.
+
 
 class Operands(NamedTuple):
     """The tensors of a job. With a `gain` and an `offset`, those stand in for the site's draws.
@@ -26,24 +28,29 @@ class Operands(NamedTuple):
     x: Tensor
     input_weight: Tensor
     weight: Tensor
-    input_bias: Any
-    bias: Any
-    gain: Any
-    offset: Any
+    input_bias: Tensor | None
+    bias: Tensor | None
+    gain: Tensor | None
+    offset: Tensor | None
     h: Tensor
-    c: Any = None
-    learned: Any = None
+    c: Tensor | None = None
+    learned: Tensor | None = None
 
     @classmethod
     def of(
-        cls, loop: Loop, rows: Tensor, initial: State, gain: Any = None, offset: Any = None
+        cls,
+        loop: Loop,
+        rows: Tensor,
+        initial: State,
+        gain: Tensor | None = None,
+        offset: Tensor | None = None,
     ) -> "Operands":
         """Collect those of a loop."""
         weights = loop.input_matrix.weight, loop.matrix.weight
         return cls(rows, *weights, loop.input_bias, loop.bias, gain, offset, *initial)
 
     @property
-    def parameters(self) -> tuple[Any, ...]:
+    def parameters(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
         return self[1:5]
 
     @property
@@ -67,21 +74,21 @@ def run_plain(job: Job, operands: Operands) -> State:
     """Do the same in plain torch."""
     x, input_weight, weight, input_bias, bias, gain, offset, *_ = operands
     order, response, outputs = -1 if job.reverse else 1, job.response, []
-    if gain is None:
-        steps = iter(job.keys)
-    else:
-        steps = zip(*(t.split(job.sizes)[::order] for t in (gain, offset)), strict=True)
-
+    keys = iter(() if job.keys is None else job.keys)
+    given = zip(
+        *(t.split(job.sizes)[::order] for t in (gain, offset) if t is not None), strict=True
+    )
+    limits = response.range
     factor = 1.0 if operands.learned is None else unit_factor(operands.learned)
 
     def site(h: Tensor) -> Tensor:
         if gain is None:
-            outputs.append(plain_noise(h / factor, response, next(steps), 1) * factor)
+            outputs.append(plain_noise(h / factor, response, next(keys), 1) * factor)
             return outputs[-1]
-        own_gain, own_offset = next(steps)
-        h = response.range.clipped(h) if response.clips else h
+        own_gain, own_offset = next(given)
+        h = limits.clipped(h) if limits and response.clips else h
         outputs.append(torch.addcmul(own_offset, h, own_gain))
-        return response.range.rounded(outputs[-1]) if response.rounds else outputs[-1]
+        return limits.rounded(outputs[-1]) if limits and response.rounds else outputs[-1]
 
     matrices = (Matrix(input_weight), input_bias, Matrix(weight), bias, None)
     _, final = Loop(job.mode, *matrices, site, job.reverse).run(x, job.sizes, operands.initial)
@@ -123,7 +130,9 @@ def _forward(job: Job, tensors: Operands, keep: bool) -> tuple[State, list[Tenso
     return (out, h, memory[:, :hidden])[: 1 + len(tensors.initial)], trace
 
 
-def _backward(job: Job, tensors: Operands, trace: Any, grads: State, needs: Any) -> list[Any]:
+def _backward(
+    job: Job, tensors: Operands, trace: Sequence[Tensor], grads: State, needs: Needs
+) -> Sequence[Tensor]:
     from noisytorch._kernels.product import PANEL
     from noisytorch._kernels.recurrent import run_backward
 
@@ -145,7 +154,7 @@ def _backward(job: Job, tensors: Operands, trace: Any, grads: State, needs: Any)
     arguments = (as_array(grads[0]), d_state, found, tuple(map(as_array, trace)), given)
     job.launch(run_backward, panels, found[2], found[0], *arguments, backward=True)
     d_bias, limit = d_sums.sum(0) if needs[3] or needs[4] else d_sums[0], job.response.limit
-    gradients = [
+    gradients: list[Any] = [  # One that is not needed may be False.
         d_x,
         needs[1] and _unpadded(d_sums.T @ x, from_input),
         needs[2] and _unpadded(d_sums.T @ trace[0][:, inputs:-1], from_state),
@@ -164,7 +173,7 @@ def _unpadded(rows: Tensor, places: np.ndarray) -> Tensor:
     return rows if len(rows) == len(places) else rows.index_select(0, torch.from_numpy(places))
 
 
-def _plain_backward(job: Job, tensors: Operands, grads: State, needs: Any) -> Any:
+def _plain_backward(job: Job, tensors: Operands, grads: State, needs: Needs) -> Sequence[Tensor]:
     """Run the plain form on the same noise, for a gradient that is traced or differentiated."""
     again = torch.is_grad_enabled()
     with torch.enable_grad():
@@ -175,7 +184,9 @@ def _plain_backward(job: Job, tensors: Operands, grads: State, needs: Any) -> An
     return torch.autograd.grad(outputs, wanted, grads, create_graph=again)
 
 
-def _pull_back(job: Job, tensors: Operands, trace: Any, grads: State, needs: Any) -> Any:
+def _pull_back(
+    job: Job, tensors: Operands, trace: Sequence[Tensor], grads: State, needs: Needs
+) -> Sequence[Tensor]:
     """Return the gradients that are needed."""
     if torch.is_grad_enabled():
         return _plain_backward(job, tensors, grads, needs)

@@ -2,11 +2,14 @@
 
 import functools
 import itertools
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from noisytorch.noise.response import Response
 
 # The slots of the kernel's sums that the gates fill, from the input and from the state.
 SLOTS = {
@@ -25,11 +28,17 @@ class Job(NamedTuple):
     mode: str
     reverse: bool
     sizes: list[int]
-    keys: Any
-    response: Any  # A `Response` with kernel levels.
+    keys: Tensor | None
+    response: Response  # With kernel levels.
 
     def launch(
-        self, kernel: Any, panels: Tensor, out: Any, left: Any, *arrays: Any, backward: bool = False
+        self,
+        kernel: Callable[..., None],
+        panels: Tensor,
+        out: np.ndarray,
+        left: np.ndarray,
+        *arrays: object,
+        backward: bool = False,
     ) -> None:
         """Run a kernel, each step of which multiplies rows of `left` into rows of `out`.
 
@@ -40,6 +49,8 @@ class Job(NamedTuple):
         from noisytorch._kernels.recurrent import AFTER, BEFORE, GROUP, MODES, WHOLE
         from noisytorch._kernels.threads import run_split
 
+        assert self.keys is not None
+        assert self.response.kernel_levels is not None
         starts = np.array([0, *itertools.accumulate(self.sizes)])
         levels, weights = self.response.kernel_levels.numpy(), panels.numpy()
         plan = (MODES.index(self.mode), self.reverse, starts, self.keys.numpy(), levels)

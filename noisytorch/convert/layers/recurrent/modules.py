@@ -11,34 +11,34 @@ from torch.nn.utils.rnn import PackedSequence
 from noisytorch.convert.layers.recurrent import routes
 from noisytorch.convert.layers.recurrent.steps import Loop, State
 from noisytorch.convert.places import STEP, WEIGHTS
-from noisytorch.convert.products.catch import Pause, active_catch
+from noisytorch.convert.products.watching import unwatched
 from noisytorch.noise.memory import CALLS
 
-
-def _forward(layer: Any, native: Callable[..., Any], sequence: Any, hx: Any) -> Any:
-    with Pause(active_catch()):  # A subclass's own code may be watched.
-        return _run(layer, native, sequence, hx)
+Rows = Tensor | PackedSequence
+Hidden = Tensor | State | None
 
 
-def _run(layer: Any, native: Callable[..., Any], sequence: Any, hx: Any) -> Any:
+def _run(layer: Any, native: Callable[..., Any], sequence: Rows, hx: Hidden) -> Any:
     if all(layer._attached[place].idle for place in (STEP, WEIGHTS) if place in layer._attached):
         return native(sequence, hx)
-    initial = None if hx is None else tuple(hx) if layer.mode == "LSTM" else (hx,)
+    is_single = isinstance(hx, Tensor) and layer.mode != "LSTM"
+    initial: Any = None if hx is None else (hx,) if is_single else tuple(hx)
+    output: Rows
     if isinstance(sequence, PackedSequence):
         rows, sizes, order, undo = sequence
         layer.check_input(rows, sizes)
-        rows, final = _run_layers(layer, rows, sizes.tolist(), _reorder(initial, order))
+        rows, final = _run_layers(layer, rows, sizes.tolist(), initial and _reorder(initial, order))
         output, final = PackedSequence(rows, sizes, order, undo), _reorder(final, undo)
     else:
         output, final = _run_padded(layer, sequence, initial)
     return output, final if layer.mode == "LSTM" else final[0]
 
 
-def _reorder(state: Any, order: Tensor | None) -> Any:
-    return state if state is None or order is None else tuple(part[:, order] for part in state)
+def _reorder(state: State, order: Tensor | None) -> State:
+    return state if order is None else tuple(part[:, order] for part in state)
 
 
-def _run_padded(layer: Any, sequence: Tensor, initial: State | None) -> tuple[Any, State]:
+def _run_padded(layer: Any, sequence: Tensor, initial: State | None) -> tuple[Tensor, State]:
     if sequence.ndim not in (2, 3) or not sequence.shape[layer.batch_first and sequence.ndim - 2]:
         raise ValueError(
             f"{type(layer).__name__} needs a sequence of 2 or 3 dimensions and at least one step, "
@@ -102,15 +102,15 @@ def _run_layers(
 
 
 class SteppedRNN(nn.RNN):
-    def forward(self, input: Any, hx: Any = None) -> Any:
-        return _forward(self, super().forward, input, hx)
+    def forward(self, input: Rows, hx: Hidden = None) -> Any:
+        return unwatched(_run, self, super().forward, input, hx)
 
 
 class SteppedLSTM(nn.LSTM):
-    def forward(self, input: Any, hx: Any = None) -> Any:
-        return _forward(self, super().forward, input, hx)
+    def forward(self, input: Rows, hx: Hidden = None) -> Any:
+        return unwatched(_run, self, super().forward, input, hx)
 
 
 class SteppedGRU(nn.GRU):
-    def forward(self, input: Any, hx: Any = None) -> Any:
-        return _forward(self, super().forward, input, hx)
+    def forward(self, input: Rows, hx: Hidden = None) -> Any:
+        return unwatched(_run, self, super().forward, input, hx)
