@@ -9,10 +9,8 @@ This is aihwkit's `GlobalDriftCompensation`, except where a converter is too coa
 cell. Several rows are then driven at once, with mixed signs.
 """
 
-import functools
 import itertools
 import math
-import random
 from dataclasses import replace
 
 import numpy as np
@@ -20,13 +18,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from noisytorch._compat import without_transforms
 from noisytorch.convert.layers.matrix import Read
 from noisytorch.devices.cells.holding import is_plain
 from noisytorch.devices.tiles.held import Tiles
 from noisytorch.devices.tiles.reading import sensed
 from noisytorch.noise.chip import ChipDraws, Streams
-from noisytorch.noise.constants import constant_like
 from noisytorch.noise.settings import Range
 
 COMPENSATION = "drift compensation"  # The kind of the draws of these reads.
@@ -44,8 +40,8 @@ def _mean_magnitude(tiles: Tiles, draws: ChipDraws, per: str) -> Tensor:
     step = Range(tiles.output_range, tiles.crossbar.output_bits).step if tiles.output_range else 0
     # With mixed signs, a sum grows as the root of the number of rows.
     rows = min(max(math.ceil((_STEPS * step) ** 2), 1), tiles.grid.rows)
-    values, driven = _by_read(tiles.values, rows), constant_like(_signs(rows), tiles.values)
-    sums = values if rows == 1 else driven @ values
+    values = _by_read(tiles.values, rows)
+    sums = values if rows == 1 else _signs(rows, values) @ values
     additive = _additive_level(tiles)
     if draws.streams and additive is not None and not tiles.reads and is_plain(values):
         loads = values if rows == 1 else values.abs().sum(-2)
@@ -54,7 +50,7 @@ def _mean_magnitude(tiles: Tiles, draws: ChipDraws, per: str) -> Tensor:
     reads = tuple(Read(kind, _by_read(std, rows) if std.ndim else std) for kind, std in tiles.reads)
     results = sensed(
         replace(tiles, values=values, reads=reads),
-        driven,
+        _signs(rows, values),
         sums,
         lambda _, size, like: draws.normals(like.new_empty(size))(COMPENSATION, next(numbers), per),
     )
@@ -68,13 +64,10 @@ def _by_read(cells: Tensor, rows: int) -> Tensor:
     return cells.reshape(len(cells), -1, rows, cells.shape[3])
 
 
-@functools.lru_cache(maxsize=256)
-def _signs(rows: int) -> Tensor:
-    """Return a read's inputs. Equal signs would make positive weights clip."""
-    coin = random.Random(0)
-    signs = [1.0] + [1.0 if coin.random() < 0.5 else -1.0 for _ in range(rows - 1)]
-    with torch.inference_mode(False), without_transforms():
-        return torch.tensor([signs], dtype=torch.float32, device="cpu")
+def _signs(rows: int, like: Tensor) -> Tensor:
+    """Return a read's inputs, in no short pattern. Equal signs would make positive weights clip."""
+    numbers = torch.arange(rows, device=like.device)[None]
+    return 1 - 2 * (389 * numbers * numbers % 1009 > 504).to(like.dtype)
 
 
 def _additive_level(tiles: Tiles) -> float | None:
