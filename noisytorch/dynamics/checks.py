@@ -58,14 +58,14 @@ def check_finite(name: str, value: Tensor) -> None:
     values = value.detach() if value.requires_grad else value
     values = values.coalesce().values() if values.is_sparse else values
     # A sum is far quicker than a test of each entry, which is needed only if it overflows.
-    if not math.isfinite(values.sum()) and not values.isfinite().all():
+    if not math.isfinite(values.sum().item()) and not values.isfinite().all():
         raise ValueError(_NOT_FINITE.format(name))
 
 
 def check_sign(name: str, value: Tensor | np.ndarray, *, zero: bool) -> None:
     """Raise unless every entry is positive, or also zero if `zero`."""
     value = value.detach() if isinstance(value, Tensor) else value
-    lowest = 1.0 if 0 in value.shape else float(value.min())
+    lowest = 1.0 if 0 in value.shape else value.min().item()
     if lowest < 0 or (lowest == 0 and not zero):
         bound = "at least 0" if zero else "positive"
         raise ValueError(f"{name} must be {bound}, but holds {lowest:g}.")
@@ -116,7 +116,7 @@ def as_times(name: str, value: ArrayLike) -> np.ndarray:
     times = as_array(name, value)
     if times.ndim != 1 or not len(times):
         raise ValueError(f"{name} must be a vector of times, but has shape {tuple(times.shape)}.")
-    for k in np.flatnonzero(times[1:] <= times[:-1])[:1]:
+    for k in (times[1:] <= times[:-1]).nonzero()[0][:1]:
         raise ValueError(
             f"{name} must be strictly increasing, but {name}[{k}] = {times[k]:g} is followed by "
             f"{times[k + 1]:g}. Sort them, or use float64 if rounding has made them equal."

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from noisytorch.dynamics.checks import as_array, to_numpy
-from noisytorch.dynamics.equation import NetworkEquation
+from noisytorch.dynamics.equation import NetworkEquation, diagonal
 from noisytorch.dynamics.scanner import Scanner, Slopes
 from noisytorch.dynamics.simulation.region import Region, outward
 from noisytorch.dynamics.simulation.spectrum import (
@@ -46,7 +46,8 @@ class Scales:
     ) -> None:
         self._net, self.couplings = net, Couplings(net.coupling)
         self._drives, self._y0 = (net.bias if bias is None else bias, waveform), y0
-        self._decay, self._own = (to_numpy(v).astype("f8") for v in (net.decay, net.self_coupling))
+        self._decay = to_numpy(net.decay).astype("f8")
+        self._own = to_numpy(diagonal(net.coupling.detach())).astype("f8")
         self.functions = None
         if net.custom_terms():
             self.functions = Functions(net.force, net.transfer, net.decay)
@@ -134,10 +135,10 @@ class Scales:
     ) -> float:
         """Shorten `step` for weakly damped modes. Bounds spare most networks the eigenvalues."""
         if loops := self._loops(slopes):
-            for diagonal, gains in _states(slopes, with_zero):
-                worst = -max(np.abs(diagonal).min() - loops, 0) + 1j * loops
+            for drifts, gains in _states(slopes, with_zero):
+                worst = -max(np.abs(drifts).min() - loops, 0) + 1j * loops
                 if ringing_step(np.array([worst]), method, duration) < step:
-                    modes = self.couplings.modes(diagonal, gains)
+                    modes = self.couplings.modes(drifts, gains)
                     step = min(step, ringing_step(modes, method, duration))
         return step
 
