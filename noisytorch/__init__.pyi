@@ -23,6 +23,7 @@ from .devices.ranges.learning import range_parameters as range_parameters
 from .devices.stored import stored_weights as stored_weights
 from .devices.tiles.crossbar import Crossbar as Crossbar
 from .devices.tiles.crossbar import Wires as Wires
+from .devices.tiles.stage import TileStage as TileStage
 from .devices.weights import add_weight_noise as add_weight_noise
 from .devices.weights import age as age
 from .devices.weights import program as program
@@ -44,9 +45,11 @@ from .noise.laws.gaussian import Noise as Noise
 from .noise.laws.mismatch import Mismatch as Mismatch
 from .noise.laws.phase import PhaseNoise as PhaseNoise
 from .noise.laws.shot import ShotNoise as ShotNoise
-from .noise.settings import Range as Range
-from .noise.settings import Redundancy as Redundancy
+from .noise.prices import Prices as Prices
+from .noise.redundancy import Redundancy as Redundancy
+from .noise.signal_range import Range as Range
 from .noise.site import NeuronNoise as NeuronNoise
+from .noise.work import Work as Work
 from .running.auditing import Audit as Audit
 from .running.auditing import audit as audit
 from .snr.measure import measure_snr as measure_snr
@@ -57,8 +60,6 @@ from .task.blaming.blame import Blame as Blame
 from .task.blaming.blame import blame as blame
 from .task.costing.cost import Cost as Cost
 from .task.costing.cost import cost as cost
-from .task.costing.prices import Prices as Prices
-from .task.costing.work import Work as Work
 from .task.evaluation import Evaluation as Evaluation
 from .task.evaluation import evaluate as evaluate
 from .task.sweep import NoiseSweep as NoiseSweep

@@ -30,7 +30,8 @@ from noisytorch.convert.products.calls import history
 from noisytorch.convert.shapes import check_same_weights, clean_weights, weight_shapes
 from noisytorch.convert.slots import Slot, slots
 from noisytorch.convert.wrapper import wrapper_changes, wrappers
-from noisytorch.devices.array import CellArray, ChipArray
+from noisytorch.devices.array import ChipArray
+from noisytorch.devices.boundless import CellArray
 from noisytorch.devices.cells.gaussian import WeightNoise
 from noisytorch.devices.cells.model import check_cells
 from noisytorch.devices.cells.pcm import PCM
@@ -39,13 +40,15 @@ from noisytorch.devices.cells.table import CellTable
 from noisytorch.devices.ranges.learning import learned_ranges, reuse_parameters
 from noisytorch.devices.tiles.storing import describe_tiles, load_tiles
 from noisytorch.devices.weights import chips_of, redrawing_module
-from noisytorch.noise.chip import Age, Chip, redraw_in_training
+from noisytorch.noise.chip import Age, Chip
 from noisytorch.noise.laws.gaussian import Noise
 from noisytorch.noise.laws.mismatch import Mismatch
 from noisytorch.noise.laws.phase import PhaseNoise
 from noisytorch.noise.laws.shot import ShotNoise
 from noisytorch.noise.learned import log_factors
-from noisytorch.noise.settings import Range, Redundancy
+from noisytorch.noise.redrawing import redraw_in_training
+from noisytorch.noise.redundancy import Redundancy
+from noisytorch.noise.signal_range import Range
 from noisytorch.noise.site import NeuronNoise
 from noisytorch.noise.site_state import SiteState
 from noisytorch.noise.storing import as_data, from_data

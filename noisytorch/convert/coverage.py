@@ -192,7 +192,7 @@ def _tensor_names(module: nn.Module) -> set[str]:
 def _is_excluded(root: nn.Module, kind: str, source: Source, name: str) -> bool:
     """Whether a module lies within one that was left without this kind of source."""
     names = history(root).excluded.get(AFTER if kind == CONVERTER else kind, set())
-    names = names | set(source.chip.excluded if kind == WEIGHTS else ())
+    names = names | set(source.chip.excluded if source.chip and kind == WEIGHTS else ())
     return any(f"{name}.".startswith(f"{outer}.") for outer in names)
 
 

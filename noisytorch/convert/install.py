@@ -14,6 +14,7 @@ from noisytorch.convert.marker import has_own_code, mark, obstacle, plain_class,
 from noisytorch.convert.places import (
     AFTER,
     BUILT_IN,
+    CONVERTER,
     PROJECTIONS,
     STEP,
     attached,
@@ -23,8 +24,8 @@ from noisytorch.convert.products.calls import history
 from noisytorch.convert.slots import Slot, slots
 from noisytorch.convert.wrapper import unwrapped
 from noisytorch.nn.linear import NoisyLinear
+from noisytorch.noise.hooks import block_fused_path, release_hooks
 from noisytorch.noise.site import NeuronNoise
-from noisytorch.noise.source import block_fused_path, release_hooks
 
 
 def places_after(module: nn.Module) -> list[str]:
@@ -53,6 +54,7 @@ def install(model: nn.Module, new: Sequence[Slot]) -> None:
         vars(host)["_attached"] = {**attached(host), place: source}
         if isinstance(source, NeuronNoise):
             source.is_stepped = is_stepped(host, place)
+            source.is_converter = split_place(place)[0] == CONVERTER
             source.training = False  # The host has the mode.
         if not split_place(place)[1]:
             mark(host)

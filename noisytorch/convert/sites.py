@@ -10,16 +10,15 @@ from torch import Tensor, nn
 
 from noisytorch._display import listing
 from noisytorch.convert.layers.kinds import join, walk
-from noisytorch.convert.layers.matrix import Matrix
 from noisytorch.convert.places import PROJECTIONS
 from noisytorch.convert.select import Selector, pick
 from noisytorch.convert.slots import Slot, slots
 from noisytorch.convert.wrapper import wrapper_changes
-from noisytorch.noise.chip import redraw_in_training, stop_redrawing
 from noisytorch.noise.law import NoiseLaw, check_noise
-from noisytorch.noise.site import NeuronNoise
+from noisytorch.noise.redrawing import redraw_in_training, stop_redrawing
+from noisytorch.noise.site import NeuronNoise, SiteCall
 from noisytorch.noise.site_state import SiteState
-from noisytorch.noise.source import Interceptor, Source
+from noisytorch.noise.source import Call, Interceptor, Recurred, Source
 from noisytorch.noise.timeline import Block, Change, Setting, Timeline
 
 
@@ -142,9 +141,11 @@ def changed(sources: Iterable[Source], change: Change, shared: bool = False) -> 
 
 @contextmanager
 def intercepting(
-    sources: Iterable[Source], function: Callable[..., Any], recur: Callable[..., Any] | None = None
+    sources: Iterable[Source],
+    function: Callable[[Call], Tensor],
+    recur: Callable[..., Recurred] | None = None,
 ) -> Iterator[None]:
-    """Within the block, call `function(source, *arguments)` in place of each source."""
+    """Within the block the sources hand each call to `function`, which returns its result."""
     interceptor = Interceptor(function, recur)
     try:
         with changed(sources, Setting("interceptor", interceptor)):
@@ -160,9 +161,7 @@ def watching(
     if any(source.state.get().silent for source in sources):
         raise RuntimeError("Sites see no signal inside noiseless(). Leave that block first.")
 
-    def interceptor(source: Any, tensor: Tensor, matrix: Any = None) -> Any:
-        if isinstance(source, NeuronNoise):
-            return watch(source, tensor)
-        return matrix.ideal(tensor) if source.is_tiled else Matrix(tensor)
+    def interceptor(call: Call) -> Tensor:
+        return watch(call.source, call.signal) if isinstance(call, SiteCall) else call.ideal()
 
     return intercepting(sources, interceptor)

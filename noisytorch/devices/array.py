@@ -1,8 +1,8 @@
 """The weights of one layer, as a chip holds them."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple, Self, TypeVar
+from collections.abc import Callable, Hashable
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,19 +17,14 @@ from noisytorch._compat import (
     is_transformed,
     write_mark,
 )
-from noisytorch.convert.layers.layout import Layout, Use
-from noisytorch.convert.layers.matrix import Matrix
-from noisytorch.devices.cells.gaussian import WeightNoise
-from noisytorch.devices.cells.holding import matrix_of
+from noisytorch.convert.layers.layout import Use
 from noisytorch.devices.cells.model import CellModel
-from noisytorch.noise.chip import Age, Chip, ChipDraws
-from noisytorch.noise.precision import check_resolved
+from noisytorch.noise.chip import Chip, ChipDraws
+from noisytorch.noise.complex_signals import as_pairs
 from noisytorch.noise.site_pass import SPLIT_LAYER
-from noisytorch.noise.source import Interceptor, Source
-from noisytorch.noise.timeline import Timeline
+from noisytorch.noise.source import Observer, Source
 
 T = TypeVar("T")
-_EXACT = WeightNoise()
 
 
 class ChipArray(Source):
@@ -45,7 +40,7 @@ class ChipArray(Source):
 
     def __init__(self, chip: Chip, streams: dict[str, int]) -> None:
         super().__init__()
-        self.chip, self.streams = chip, streams
+        self._chip, self.streams = chip, streams
         self.uses: dict[str, Use] = {}
         self._cache: dict[Any, tuple[Any, ...]] = {}
 
@@ -53,6 +48,28 @@ class ChipArray(Source):
     def cells(self) -> CellModel | None:
         """The model of the cells, with any `scaled_noise`."""
         raise NotImplementedError
+
+    @property
+    def chip(self) -> Chip:
+        return self._chip
+
+    def new_draws(self, observer: Observer, name: str, piece: Hashable = None) -> ChipDraws:
+        """Return an observer's draws of a new chip, for one matrix. Tied weights share them."""
+
+        def normals(weight: Tensor, kind: str, device: int, per: str) -> Tensor:
+            place = self.chip, self.streams[name], piece, weight.numel(), kind, device, per
+            like = weight.new_zeros((), dtype=torch.promote_types(weight.dtype, torch.float32))
+            return observer.fixed(place, self, kind, weight.shape, like)
+
+        return ChipDraws(lambda w: functools.partial(normals, w), None, observer.tracks_weights)
+
+    def try_cells(self, weight: Tensor, normals: Callable[[Tensor], Tensor]) -> Tensor | None:
+        """Do `HeldMatrix.try_cells`."""
+        if (cells := self.cells) is None:
+            return None
+        some = as_pairs(weight.detach())[(slice(2),) * weight.ndim].float()
+        age = self.chip.state.get().age.seconds
+        return cells.matrix(some, some.new_ones(()), age, lambda *_: normals(some)).weight
 
     def fork(self) -> Self:
         twin = super().fork()
@@ -113,108 +130,6 @@ class ChipArray(Source):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_cache": {}}
-
-
-class CellState(NamedTuple):
-    """The settings of a layer's cells. `scaled` is `cells` with the scale applied."""
-
-    cells: CellModel
-    scale: float = 1.0
-    silent: bool = False
-    interceptor: Interceptor | None = None
-    scaled: Any = None
-
-    def made_digital(self) -> "CellState":
-        """Return the settings of an exact layer."""
-        return self._replace(cells=_EXACT)
-
-
-def _finish(state: CellState) -> CellState:
-    return state._replace(
-        scaled=state.cells if state.scale == 1 else state.cells.scaled(state.scale)
-    )
-
-
-class CellArray(ChipArray):
-    """Gives a layer the chip's version of each matrix: one boundless array, with one scale."""
-
-    state: Timeline[CellState]
-
-    def __init__(self, cells: CellModel, chip: Chip, streams: dict[str, int]) -> None:
-        super().__init__(chip, streams)
-        self.state = Timeline(CellState(cells), _finish)
-
-    @property
-    def cells(self) -> CellModel:
-        return self.state.get().scaled
-
-    @property
-    def noisy(self) -> bool:
-        return not self.cells.is_zero
-
-    @property
-    def idle(self) -> bool:
-        """Whether the cells would now change nothing, with nobody watching."""
-        state = self.state.get()
-        return state.silent or (state.interceptor is None and state.scaled.is_zero)
-
-    def load(self, weight: Tensor, name: str, training: bool) -> Matrix:
-        """Return a matrix as the chip holds it. The gradient passes straight to `weight`."""
-        state = self.state.get()
-        if state.silent or (state.interceptor is None and state.scaled.is_zero):
-            return Matrix(weight)
-        if state.interceptor is not None:
-            return state.interceptor(self, real_values(weight), name)
-        return self.on_chip(real_values(weight), name, training)
-
-    def on_chip(self, weight: Tensor, name: str, training: bool = False) -> Matrix:
-        """Do the work of `load`, even if the cells are silent or intercepted."""
-        if training:
-            self.chip.start_step()
-        held = self.kept(
-            weight,
-            name,
-            (self.cells, self.uses.get(name)),
-            training,
-            lambda: self.stored(weight, name),
-        )
-        return Matrix(self.with_gradient(weight, held.weight), held.reads)
-
-    def layout(self, weight: Tensor, name: str) -> Layout:
-        """Return the roles of a matrix's dimensions."""
-        noted = self.uses.get(name, Use()).layout
-        if noted is None or max((0, *noted.outputs, *noted.inputs)) >= weight.ndim:
-            return Layout.of_layer(weight.ndim)
-        return noted
-
-    def stored(
-        self, weight: Tensor, name: str, draws: ChipDraws | None = None, age: Age | None = None
-    ) -> Matrix:
-        """Work out the chip's matrix, from its own draws and age or from given ones."""
-        draws, age = draws or self.chip.draws(self.streams[name]), age or self.chip.state.get().age
-        cells, layout = self.cells, self.layout(weight, name)
-        seconds = age.clock if cells.traces_age and not is_eager() else age.seconds
-        if weight.is_complex():
-            return matrix_of(cells, weight.detach(), age.seconds, draws, layout)
-        exact = weight.detach() if weight.dtype == torch.float64 else weight.detach().float()
-        held = matrix_of(cells, exact, seconds, draws, layout)
-        narrow, device = weight.dtype, exact.device.type
-        if device != "meta" and torch.is_autocast_enabled(device) and narrow != torch.float64:
-            narrow = torch.get_autocast_dtype(device)
-        if narrow.itemsize < 4 and self.is_unchecked(narrow):
-            # The cells' own errors are judged, since a ramp must be able to start from nothing.
-            full, reads, _ = matrix_of(self.state.get().cells, exact, seconds, draws, layout)
-            power = sum((spread**2 for _, spread in reads), (full - exact) ** 2)
-            if check_resolved(power.sqrt(), exact, narrow):
-                self.resolved = id(self.state.own), narrow
-        return (
-            held
-            if exact.dtype == weight.dtype
-            else held._replace(weight=held.weight.to(weight.dtype))
-        )
-
-    def __repr__(self) -> str:
-        return repr(self.cells)
 
 
 def _fingerprint(weight: Tensor) -> tuple[object, ...]:

@@ -15,20 +15,15 @@ from noisytorch.convert.places import WEIGHTS
 from noisytorch.convert.select import Selector, chosen_parts, flatten
 from noisytorch.convert.slots import Slot, slots
 from noisytorch.devices.ranges.glitches import without_glitches
-from noisytorch.devices.tiles.array import Placed, TileArray
+from noisytorch.devices.tiles.array import TileArray
 from noisytorch.devices.tiles.crossbar import Crossbar
+from noisytorch.devices.tiles.matrix import MatrixOnTiles
 from noisytorch.devices.tiles.programming import Setup
 from noisytorch.devices.tiles.ranges import calibrated
 from noisytorch.devices.tiles.samples import agreed, check_samples, sample_inputs
 from noisytorch.devices.weights import array_slots
-from noisytorch.noise.chip import (
-    Age,
-    Chip,
-    ChipState,
-    common_key,
-    redraw_in_training,
-    stop_redrawing,
-)
+from noisytorch.noise.chip import Age, Chip, ChipState, common_key
+from noisytorch.noise.redrawing import redraw_in_training, stop_redrawing
 from noisytorch.running.batches import as_batches
 from noisytorch.running.losses import Loss
 from noisytorch.running.ranks import await_ranks
@@ -171,11 +166,11 @@ def _inherit(new: list[Slot], old: list[Slot]) -> None:
 def _calibrate(
     model: nn.Module, new: list[Slot], crossbar: Crossbar, inputs: Iterable[Any], shared: bool
 ) -> None:
-    def mapping_of(placed: Placed) -> Any:
-        return placed.state.setups.get(placed.key, Setup()).mapping
+    def mapping_of(matrix: MatrixOnTiles) -> Any:
+        return matrix.state.setups.get(matrix.key, Setup()).mapping
 
-    def keeps_rows(placed: Placed) -> bool:
-        return crossbar.calibrates_outputs or mapping_of(placed) is not None
+    def keeps_rows(matrix: MatrixOnTiles) -> bool:
+        return crossbar.calibrates_outputs or mapping_of(matrix) is not None
 
     is_mapped = any(s.mapping for slot in new for s in slot.source.state.own.setups.values())
     if crossbar.needs_ranges or is_mapped:
@@ -186,5 +181,5 @@ def _calibrate(
     for slot in new:
         setups = {} if crossbar.needs_ranges else dict(slot.source.state.own.setups)
         for sample in samples.pop(slot):
-            setups[sample.placed.key] = calibrated(sample, crossbar, mapping_of(sample.placed))
+            setups[sample.matrix.key] = calibrated(sample, crossbar, mapping_of(sample.matrix))
         slot.source.state.assign(setups=agreed(setups) if shared else setups)

@@ -14,8 +14,9 @@ from noisytorch.convert.layers.pieces import Piece
 from noisytorch.convert.places import WEIGHTS
 from noisytorch.convert.slots import slots
 from noisytorch.devices.array import real_values
-from noisytorch.devices.tiles.array import Placed, TileArray
+from noisytorch.devices.tiles.array import TileArray
 from noisytorch.devices.tiles.mapping import centre_bias
+from noisytorch.devices.tiles.matrix import MatrixOnTiles
 from noisytorch.devices.weights import NO_CHIP, cell_arrays
 
 _Shifts = dict[Piece, Tensor]  # What the chip adds to the outputs of each part of a matrix.
@@ -72,12 +73,12 @@ def _on_tiles(
     held, state = weight.clone(memory_format=torch.contiguous_format), array.state.get()
     shifts = {}
     for piece in () if state.silent else {k: None for one in pieces for k in _kin(one, weight)}:
-        view, placed = piece.view_of(held), Placed(array, name, piece, weight, state)
-        tiles = placed.tiles()
+        view, matrix = piece.view_of(held), MatrixOnTiles(array, name, piece, weight, state)
+        tiles = matrix.tiles()
         dense = tiles.dense()
         view.copy_(dense.reshape(view.shape))
         # The digital bias gives back the centre through the exact weights, and not through these.
-        shift = centre_bias(placed.weight - dense, tiles.mapping)
+        shift = centre_bias(matrix.weight - dense, tiles.mapping)
         shifts[piece] = (torch.zeros_like(dense[..., 0]) if shift is None else shift).flatten()
     return held, shifts
 

@@ -14,9 +14,11 @@ from noisytorch.convert.layers.matrices import layer_weights
 from noisytorch.convert.places import LATE, WEIGHTS, split_place
 from noisytorch.convert.select import Selector, chosen_parts
 from noisytorch.convert.slots import Slot, slots
-from noisytorch.devices.array import CellArray, ChipArray
+from noisytorch.devices.array import ChipArray
+from noisytorch.devices.boundless import CellArray
 from noisytorch.devices.cells.model import CellModel, check_cells
-from noisytorch.noise.chip import Age, Chip, NewChipEachStep, common_key, redraw_in_training
+from noisytorch.noise.chip import Age, Chip, common_key
+from noisytorch.noise.redrawing import NewChipEachStep, redraw_in_training
 
 NO_CHIP = "The model has no weight noise. Call deploy or add_weight_noise first."
 

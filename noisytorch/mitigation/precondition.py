@@ -15,7 +15,6 @@ from noisytorch.convert.sites import noiseless
 from noisytorch.convert.slots import Slot
 from noisytorch.devices.deploy import tiled_slots
 from noisytorch.devices.ranges.glitches import without_glitches
-from noisytorch.devices.tiles.array import Key
 from noisytorch.devices.tiles.crossbar import Crossbar
 from noisytorch.devices.tiles.mapping import Mapping
 from noisytorch.devices.tiles.programming import Setup
@@ -27,6 +26,7 @@ from noisytorch.devices.tiles.samples import (
     in_parts,
     sample_inputs,
 )
+from noisytorch.devices.tiles.state import Key
 from noisytorch.noise.timeline import Block, Setting
 from noisytorch.running.batches import as_batches
 from noisytorch.running.inputs import as_arguments
@@ -79,7 +79,7 @@ def precondition(
     with progress_bar("Preconditioning", sum(map(len, samples.values())), "matrix") as progress:
         for slot in chosen:
             for sample in samples.pop(slot):
-                crossbar, key = slot.source.state.own.crossbar, sample.placed.key
+                crossbar, key = slot.source.state.own.crossbar, sample.matrix.key
                 plain[slot][key] = peak_setup(sample, crossbar)
                 better[slot][key] = _best_setup(sample, crossbar, rotate)
                 progress.update()
@@ -112,7 +112,7 @@ def _centred_and_balanced(sample: InputSample) -> tuple[Tensor, Tensor]:
     variance = torch.tensordot(importance, (rows - centre).square(), 1)
     typical = variance.mean(1, keepdim=True).minimum(variance.median(1, keepdim=True)[0] * 4)
     variance = variance + typical * _PRIOR_ROWS * importance.square().sum()
-    weight, felt = sample.placed.weight.detach(), sample.felt
+    weight, felt = sample.matrix.weight.detach(), sample.felt
     power = torch.einsum("go,goi->gi", felt.to(weight), weight.square()).cpu().double()
     ratio = _floored(power) / _floored(variance)
     signs = torch.randint(2, centre.shape, generator=torch.Generator().manual_seed(0), device="cpu")

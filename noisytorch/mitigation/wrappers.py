@@ -14,11 +14,11 @@ from noisytorch.convert.select import Selector
 from noisytorch.convert.sites import select_sites
 from noisytorch.convert.slots import Slot, slots
 from noisytorch.convert.wrapper import Wrapper
-from noisytorch.devices.array import CellState
-from noisytorch.devices.tiles.array import TileState
+from noisytorch.devices.boundless import CellState
+from noisytorch.devices.tiles.state import TileState
 from noisytorch.mitigation.ends import Ends, ends_by_running, ends_by_structure
 from noisytorch.noise.laws.gaussian import Noise
-from noisytorch.noise.settings import Redundancy
+from noisytorch.noise.redundancy import Redundancy
 from noisytorch.noise.site_state import SiteState
 from noisytorch.noise.timeline import Block, Change, Timeline
 from noisytorch.running.inputs import Arguments, as_arguments

@@ -3,7 +3,7 @@
 import functools
 import weakref
 import zlib
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,13 +13,11 @@ from torch import Tensor, nn
 from noisytorch._compat import (
     eager_when_compiling,
     is_eager,
-    pre_hooks,
     run_when_compiling,
     running_node,
 )
 from noisytorch._display import duration
 from noisytorch.noise.draws import draw_key, normals, rank
-from noisytorch.noise.source import OwnHook, Source
 from noisytorch.noise.timeline import Change, Timeline
 
 # `normals(kind, device, per)` returns a standard normal for each weight, that a chip keeps.
@@ -233,35 +231,3 @@ def describe_chips(chips: str | None, ages: tuple[float, ...]) -> str:
         return ""
     which = "one chip" if chips == "one" else "over many chips"
     return f"{which}, at an age of {' and '.join(map(duration, ages))}"
-
-
-class NewChipEachStep(OwnHook):
-    """A hook on the whole model, so that a layer which runs many times in a pass keeps its chip."""
-
-    def __init__(self, chip: Chip, witness: Source) -> None:
-        self.chip = chip
-        self.witness = witness
-
-    def __call__(self, module: nn.Module, args: Any) -> None:
-        if (
-            module.training
-            and not self.chip.state.get().held
-            and not self.witness.state.get().silent
-        ):
-            self.chip.replace(draw_key())
-
-
-def redraw_in_training(model: nn.Module, sources: Iterable[Source]) -> None:
-    """Make each training call of `model` draw new chips for the sources that have one."""
-    for chip, witness in {s.chip: s for s in sources if s.chip is not None}.items():
-        chip.end_steps_with(model)
-        if not isinstance(model, nn.RNNCellBase):  # One call of a cell is only a part of a step.
-            model.register_forward_pre_hook(NewChipEachStep(chip, witness))
-
-
-def stop_redrawing(model: nn.Module, chips: Collection[Chip]) -> None:
-    """Undo that for some chips."""
-    hooks = pre_hooks(model)
-    for key, hook in list(hooks.items()):
-        if isinstance(hook, NewChipEachStep) and hook.chip in chips:
-            del hooks[key]

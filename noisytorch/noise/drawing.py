@@ -34,10 +34,10 @@ class Drawing:
         fixed: Gives those that belong to the chip.
 
     Attributes:
-        renew: If set, `renew(name, kept, spread)` stands in for `kept + spread * white(...)`.
+        renew: If set, `renew(name, kept, spread)` may stand in for `kept + spread * white(...)`.
     """
 
-    renew: Callable[[str, Tensor, float], Tensor] | None = None
+    renew: Callable[[str, Tensor, float], Tensor | None] | None = None
 
     def __init__(
         self,
@@ -90,8 +90,9 @@ class Drawing:
         key = stream, whole, like.dtype, like.device
 
         def renew(kept: Tensor | None, spread: float) -> Tensor:
-            if kept is not None and self.renew is not None:
-                return self.renew(name, kept, spread)
+            given = None if kept is None or self.renew is None else self.renew(name, kept, spread)
+            if given is not None:
+                return given
             new = self.white(name, whole, like)
             return new if kept is None else torch.add(kept, new, alpha=spread)
 

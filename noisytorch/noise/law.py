@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from noisytorch._checks import check_level
@@ -23,6 +24,7 @@ NEEDS_FULL_SCALE = (
     "This site has relative noise but no full scale yet. "
     "Call calibrate(model, batches), with batches that reach it."
 )
+FullScale = float | Tensor | None  # A tensor while the range has a gradient.
 _PART = "\0"  # Between the number of a part of a sum and the name of its kind.
 
 
@@ -30,15 +32,31 @@ class Ask(NamedTuple):
     """The arguments of one draw. `times` are its correlation times."""
 
     kind: str
-    device: int
-    shared: bool
-    times: tuple[float, ...]
-    per: str
+    device: int = 0
+    shared: bool = False
+    times: tuple[float, ...] = ()
+    per: str = "call"
 
     @property
     def name(self) -> str:
         """The name that the law gave to the kind."""
         return self.kind.rpartition(_PART)[2]
+
+
+class TileView(NamedTuple):
+    """What made the sums of some tiles: `inputs @ weights`. A full input or weight is 1.
+
+    Attributes:
+        inputs: Those that drive the rows, shaped (..., vectors, rows).
+        weights: Those that the cells apply, shaped (..., rows, columns).
+    """
+
+    inputs: Tensor
+    weights: Tensor
+
+    def magnitude(self) -> Tensor:
+        """Return the sum of |w||u| over each column's weights and inputs."""
+        return self.inputs.abs() @ self.weights.abs()
 
 
 class Draw:
@@ -48,12 +66,12 @@ class Draw:
         self,
         normals: Callable[[Ask], Tensor],
         signal: Tensor,
-        full_scale: Any,
-        on_tile: Callable[[], Tensor] | None = None,
+        full_scale: FullScale,
+        tile: TileView | None = None,
     ) -> None:
         self._normals, self._signal, self._full_scale = normals, signal, full_scale
-        self._on_tile, self._prefix = on_tile, ""
-        self._made: dict[Ask, Tensor] = {}
+        self._tile, self._prefix = tile, ""
+        self._made: dict[tuple[object, ...], Tensor] = {}
 
     def __call__(
         self,
@@ -87,13 +105,13 @@ class Draw:
         return self._once(ask)
 
     def _once(self, ask: Ask) -> Tensor:
-        key: Any = tuple(ask)  # Compiled code cannot hash a named tuple.
+        key = tuple(ask)  # Compiled code cannot hash a named tuple.
         if key not in self._made:
             self._made[key] = self._normals(ask)
         return self._made[key]
 
     @property
-    def full_scale(self) -> float:
+    def full_scale(self) -> float | Tensor:
         """The site's range, in the signal's units. A law that reads it needs calibration."""
         if self._full_scale is None:
             raise RuntimeError(NEEDS_FULL_SCALE)
@@ -102,12 +120,19 @@ class Draw:
     @property
     def on_tile(self) -> bool:
         """Whether the signal is the output of a tile."""
-        return self._on_tile is not None
+        return self._tile is not None
+
+    @property
+    def tile(self) -> TileView:
+        """The inputs and weights that made the signal. Off a tile, each value is its own input."""
+        if self._tile is not None:
+            return self._tile
+        return TileView(self._signal, torch.diag(self._signal.new_ones(self._signal.shape[-1])))
 
     @property
     def magnitude(self) -> Tensor:
         """The size of the signal: |signal|, or on a tile the sum of |w||u|."""
-        return self._signal.abs() if self._on_tile is None else self._on_tile()
+        return self._signal.abs() if self._tile is None else self._tile.magnitude()
 
 
 class Spread(NamedTuple):
@@ -192,22 +217,28 @@ class NoiseLaw(ErrorModel):
         """
         return None
 
-    def spreads(self, signal: Tensor, full_scale: Any) -> list[Spread]:
+    def spreads(
+        self, signal: Tensor, full_scale: FullScale, tile: TileView | None = None
+    ) -> list[Spread]:
         """Return the error that each kind of draw makes while the others are at zero."""
-        kinds: dict[Any, None] = {}
-        centre = self._with_draw(signal, full_scale, kinds, None, 0.0)
-        found = []
+        kinds: dict[Ask, None] = {}
+        at = functools.partial(self._with_draw, signal, full_scale, kinds, tile=tile)
+        centre, found = at(None, 0.0), []
         for key in list(kinds):
-            formula = functools.partial(self._with_draw, signal, full_scale, kinds, key)
-            spread = mean_and_spread(formula, self._rules.get(key, ANY_SHAPE))[1]
+            spread = mean_and_spread(functools.partial(at, key), self._rules.get(key, ANY_SHAPE))[1]
             found.append(Spread(key.name, key.shared, 1.0, spread))
         if self.has_own_randomness:  # One sample has the right square on average.
-            again = self._with_draw(signal, full_scale, kinds, None, 0.0)
-            found.append(Spread("other", False, 0.5**0.5, again - centre))
+            found.append(Spread("other", False, 0.5**0.5, at(None, 0.0) - centre))
         return found
 
     def _with_draw(
-        self, signal: Tensor, full_scale: Any, seen: dict[Any, None], key: Any, value: float
+        self,
+        signal: Tensor,
+        full_scale: FullScale,
+        seen: dict[Ask, None],
+        key: Ask | None,
+        value: float,
+        tile: TileView | None = None,
     ) -> Tensor:
         """Run the law with the draw `key` at a value and the rest at 0, or all at it for None."""
 
@@ -215,7 +246,7 @@ class NoiseLaw(ErrorModel):
             seen[asked] = None
             return signal.new_full((), value * (key in (None, asked))).expand(signal.shape)
 
-        return self.apply(signal, Draw(normals, signal, full_scale))
+        return self.apply(signal, Draw(normals, signal, full_scale, tile))
 
     def probe(self, values: Tensor) -> Tensor:
         return self._with_draw(values, 1.0, {}, None, 1.0)
@@ -288,7 +319,7 @@ class LawSum(NoiseLaw):
 
     def apply(self, signal: Tensor, draw: Draw) -> Tensor:
         for number, law in enumerate((self.first, self.second)):
-            own = Draw(draw._normals, signal, draw._full_scale, draw._on_tile)
+            own = Draw(draw._normals, signal, draw._full_scale, draw._tile)
             own._prefix = f"{draw._prefix}{number}{_PART}"
             signal = law.apply(signal, own)
         return signal
@@ -326,10 +357,13 @@ class LawSum(NoiseLaw):
     def typical(self) -> NoiseLaw:
         return self.first.typical() + self.second.typical()
 
-    def spreads(self, signal: Tensor, full_scale: Any) -> list[Spread]:
-        if not all(law.is_affine or law.light for law in (self.first, self.second)):
-            return super().spreads(signal, full_scale)  # One part may bend what the other does.
-        return self.first.spreads(signal, full_scale) + self.second.spreads(signal, full_scale)
+    def spreads(
+        self, signal: Tensor, full_scale: FullScale, tile: TileView | None = None
+    ) -> list[Spread]:
+        parts = self.first, self.second
+        if not all(law.is_affine or law.light for law in parts):
+            return super().spreads(signal, full_scale, tile)  # One may bend what the other does.
+        return [spread for law in parts for spread in law.spreads(signal, full_scale, tile)]
 
     def __repr__(self) -> str:
         return f"{self.first!r} + {self.second!r}"

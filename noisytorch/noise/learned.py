@@ -5,7 +5,6 @@ Such a site keeps the range that it started from, and a parameter: the logarithm
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 
 from noisytorch._compat import bare_apply, is_bare
 from noisytorch.noise.draws import draw_key
-from noisytorch.noise.laws.gaussian_pass import KERNEL_DTYPES, apply_noise, plain_noise, run_kernel
+from noisytorch.noise.laws.gaussian_pass import KERNEL_DTYPES, plain_noise, run_kernel
 from noisytorch.noise.response import Response
 
 _LARGEST_LOG = 60.0
@@ -41,53 +40,17 @@ def unit_factor(log_factor: Tensor) -> Tensor:
     return (log_factor - log_factor.detach()).exp()
 
 
-def apply_stretched(
-    factor: Tensor, signal: Tensor, response: Response, trailing: int, overwrite: bool = False
-) -> Tensor:
-    """Do `apply_noise` with the range and the pilots multiplied by a factor, which is not read."""
-    if signal.itemsize < 4:
-        return apply_stretched(factor, signal.float(), response, trailing).to(signal.dtype)
-    factor = factor.to(signal.device)
-    if response.proportional:
-        return apply_noise(signal / factor, response, trailing) * factor
-    return response.stretched(factor)(signal, range(-trailing, 0))
+def peak_log(signal: Tensor) -> Tensor:
+    """Return 0, with the gradient of the logarithm of the signal's largest magnitude."""
+    log = signal.abs().amax().clamp(torch.finfo(signal.dtype).tiny ** 0.5).log()
+    return log - log.detach()
 
 
 def apply_proportional(
-    log_factor: Tensor, signal: Tensor, response: Response, trailing: int, overwrite: bool = False
+    log_factor: Tensor, signal: Tensor, response: Response, trailing: int
 ) -> Tensor:
-    """Do `apply_stretched` in the kernel, for bare tensors and a proportional response."""
-    if signal.itemsize < 4:
-        return apply_proportional(log_factor, signal.float(), response, trailing).to(signal.dtype)
+    """Do `apply_noise` with the range times a factor, for bare tensors and a proportional law."""
     return _learn_fused(signal.contiguous(), log_factor, response, draw_key(), trailing)
-
-
-def apply_learned(
-    log_factor: Tensor, signal: Tensor, response: Response, trailing: int, overwrite: bool = False
-) -> Tensor:
-    """Do `apply_noise` on bare tensors, with a gradient for a factor that the range includes."""
-    if not (log_factor.requires_grad and torch.is_grad_enabled()):
-        return apply_noise(signal, response, trailing, overwrite)
-    if signal.itemsize < 4:
-        return apply_learned(log_factor, signal.float(), response, trailing).to(signal.dtype)
-    factor = unit_factor(log_factor)
-    if response.law.needs_full_scale:
-        return apply_stretched(factor, signal, response, trailing)
-    inner: Any = Response(response.law, None, response.redundancy)  # It keeps the kernel's draws.
-    if not inner.level:
-        return _converted(lambda x: apply_noise(x, inner, trailing), signal, response, factor)
-    inner.level = response.level * factor
-    return _converted(
-        lambda x: plain_noise(x, inner, draw_key(), trailing), signal, response, factor
-    )
-
-
-def _converted(
-    add_noise: Callable[[Tensor], Tensor], signal: Tensor, response: Any, factor: Tensor
-) -> Tensor:
-    limits = response.stretched(factor).range
-    signal = add_noise(limits.clipped(signal))
-    return limits.rounded(signal) if response.rounds else signal
 
 
 class _Learn(torch.autograd.Function):
@@ -107,8 +70,9 @@ class _Learn(torch.autograd.Function):
         if (again := torch.is_grad_enabled()) or not is_bare(grad):
             with torch.enable_grad():
                 signal = signal if signal.requires_grad else signal.detach().requires_grad_()
-                factor = log_factor.exp()
-                out = plain_noise(signal / factor, response, key, trailing) * factor
+                # A view keeps the two slopes apart where the factor follows the signal's peak.
+                signal, factor = signal.view_as(signal), log_factor.exp()
+                out = plain_noise(signal, response, key, trailing, factor)
             slopes = torch.autograd.grad(out, (signal, factor), grad, create_graph=again)
             return slopes[0], slopes[1] * factor, None, None, None
         grad = grad.contiguous()

@@ -1,7 +1,9 @@
 """The site: a module that makes a signal noisy."""
 
+import functools
+import math
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -10,17 +12,22 @@ from torch import Tensor, nn
 from noisytorch._compat import has_hooks
 from noisytorch.noise import site_pass
 from noisytorch.noise.chip import Chip, end_step
-from noisytorch.noise.drawing import NO_TIME, Drawing, Fixed
-from noisytorch.noise.draws import White, fresh
+from noisytorch.noise.drawing import NO_TIME, Drawing
+from noisytorch.noise.draws import fresh
+from noisytorch.noise.hooks import block_fused_path
 from noisytorch.noise.law import NoiseLaw, check_noise
 from noisytorch.noise.layout import check_dims_fit, check_neuron_dims, check_time_dim
 from noisytorch.noise.levels import check_fit
 from noisytorch.noise.memory import CALLS, Memory
+from noisytorch.noise.prices import Prices
+from noisytorch.noise.redundancy import Redundancy
 from noisytorch.noise.response import Response
-from noisytorch.noise.settings import Range, Redundancy
+from noisytorch.noise.signal_range import Range
 from noisytorch.noise.site_state import SiteState, finish, required_response
-from noisytorch.noise.source import Source, block_fused_path
+from noisytorch.noise.source import Activity, Call, Cause, Observer, Source
+from noisytorch.noise.stage import Stage
 from noisytorch.noise.timeline import Timeline
+from noisytorch.noise.work import Work
 
 
 class NeuronNoise(Source):
@@ -47,6 +54,7 @@ class NeuronNoise(Source):
     state: Timeline[SiteState]
     trailing = 1  # The number of last dimensions that hold the neurons, by default.
     is_stepped = False  # Whether it serves a recurrent layer or a cell, whose steps are time.
+    is_converter = False  # Whether it stands for the converter at a layer's input.
     is_shared = False  # Whether it was seen to follow more than one weight layer.
 
     def __init__(
@@ -90,6 +98,12 @@ class NeuronNoise(Source):
     @property
     def chip(self) -> Chip | None:
         return self.state.get().chip
+
+    def cause(self, stage: Stage) -> Cause:
+        if stage.draws:
+            return super().cause(stage)
+        side = "input" if self.is_converter else "output"
+        return Cause(f"{side} {stage.name}", stage.rounds and not self.is_converter)
 
     @property
     def range(self) -> Range | None:
@@ -202,8 +216,8 @@ class NeuronNoise(Source):
             twin.state.assign(**self.state.own.settled()._replace(learned=None)._asdict())
         return twin
 
-    def drawing(self, signal: Tensor, white: White = fresh, fixed: Fixed | None = None) -> Drawing:
-        """Return the draws of one call. By default the fixed ones are those of the site's chip."""
+    def drawing(self, signal: Tensor, observer: Observer | None = None) -> Drawing:
+        """Return the draws of one call: the observer's, or new ones on the site's chip."""
         shape = signal.shape or (1,)
         time, dims = CALLS if self.is_stepped else self.time_dim, self.dims(shape)
         law = self.state.get().noise
@@ -214,7 +228,17 @@ class NeuronNoise(Source):
                 "One module follows several weight layers, but each layer's neurons need their own "
                 "memory and mismatch. Give each layer an activation module of its own."
             )
-        return Drawing(len(shape), dims, time, self.memory, white, fixed or self._fixed)
+        if observer is None:
+            return Drawing(len(shape), dims, time, self.memory, fresh, self._fixed)
+
+        def fixed(kind: str, label: str, size: Sequence[int], like: Tensor) -> Tensor:
+            if not observer.has_new_chip(self):
+                return self._fixed(kind, label, size, like)
+            return observer.fixed((self, label, tuple(size)), self, kind, size, like)
+
+        drawing = Drawing(len(shape), dims, time, self.memory, observer.white_of(self), fixed)
+        drawing.renew = functools.partial(observer.renew, self)
+        return drawing
 
     def _fixed(self, name: str, label: str, size: Sequence[int], like: Tensor) -> Tensor:
         state = self.state.get()
@@ -236,7 +260,7 @@ class NeuronNoise(Source):
         if state.silent:
             return signal
         if state.interceptor is not None:
-            return state.interceptor(self, signal)
+            return state.interceptor(SiteCall(self, signal))
         return self._perturb(signal, state, overwrite)
 
     def perturb(self, signal: Tensor) -> Tensor:
@@ -252,11 +276,11 @@ class NeuronNoise(Source):
         is_open = signal.itemsize < 4 and self.is_unchecked(signal.dtype)
         if is_open and site_pass.check_precision(signal, state):
             self.resolved = id(self.state.own), signal.dtype
-        if signal.is_cpu and response.has_closed_form(signal):
+        if signal.is_cpu and response.is_gaussian and not signal.is_complex():
             return site_pass.by_kernel(signal, state, self.dims(shape), overwrite)
         if self.training:
             state.start_step()
-        out = site_pass.plainly(signal, state, self.drawing(signal))
+        out = site_pass.in_stages(signal, state, self.drawing(signal))
         if state.chip is not None and (self.training or not torch.compiler.is_compiling()):
             end_step(state.chip, [out])
         if self.is_stepped:
@@ -285,6 +309,56 @@ class NeuronNoise(Source):
 
     def __repr__(self) -> str:
         return f"NeuronNoise({self.extra_repr()})"
+
+
+class SiteCall(Call):
+    """A signal that passes a site."""
+
+    source: NeuronNoise
+
+    def __init__(self, site: NeuronNoise, signal: Tensor) -> None:
+        super().__init__(site, signal)
+        self._state = site.state.get()
+        self.is_exact = self._state.response is not None and self._state.response.identity
+        self.counts_values = bool(self._state.noise.light)
+
+    def run(self, observer: Observer) -> Tensor:
+        site, signal = self.source, self.signal if self.signal.ndim else self.signal[None]
+        drawing = site.drawing(signal, observer)
+        out = site_pass.in_stages(signal, self._state, drawing, observer.stages_of(site))
+        return out if self.signal.ndim else out[0]
+
+    def count(self, earlier: Activity | None) -> "SiteActivity":
+        site, signal = self.source, self.signal
+        use = earlier if isinstance(earlier, SiteActivity) else SiteActivity(site)
+        width = math.prod(signal.shape[dim] for dim in site.dims(signal.shape) if signal.ndim)
+        use.values += signal.numel()
+        use.rows += signal.numel() // max(width, 1)
+        if site.noise.light:
+            use.light += float(signal.abs().clamp(max=site.response.limit).sum())
+        return use
+
+
+@dataclass
+class SiteActivity:
+    """The values that passed a site, the layers' worth that they made, and their sum."""
+
+    site: NeuronNoise
+    values: int = 0
+    rows: int = 0
+    light: float = 0
+
+    def work(self, prices: Prices) -> Work:
+        """Return that of the site as it is now."""
+        site, state = self.site, self.site.state.get()
+        more, conversions = state.redundancy, self.values * bool(state.bits)
+        neurons = (self.values * more.copies + self.rows * (more.ghosts + more.pilots)) * site.noisy
+        of_pilots = self.rows * more.pilots * abs(more.pilot_level or 0)
+        photons = (self.light * more.copies + of_pilots) * site.noise.light
+        converter = prices.dac if site.is_converter else prices.adc
+        energy = conversions * converter(state.bits) + neurons * prices.neuron
+        energy += photons * prices.photon
+        return Work(conversions=conversions, neurons=neurons, photons=photons, energy=energy)
 
 
 def restart_memories(sources: Iterable[Source]) -> None:

@@ -1,68 +1,86 @@
 """Choose how a site runs on a signal: on the fused kernel if it can, else in plain torch."""
 
-import functools
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from noisytorch._compat import is_bare
 from noisytorch.noise.complex_signals import real_like
 from noisytorch.noise.drawing import Drawing
-from noisytorch.noise.laws.gaussian_pass import apply_noise
-from noisytorch.noise.learned import apply_learned, apply_proportional, apply_stretched, unit_factor
-from noisytorch.noise.peak import follow_peak, follow_plainly
+from noisytorch.noise.draws import draw_key
+from noisytorch.noise.laws.gaussian_pass import apply_noise, plain_noise
+from noisytorch.noise.learned import apply_proportional, peak_log
 from noisytorch.noise.precision import check_resolved
+from noisytorch.noise.response import Response
 from noisytorch.noise.site_state import SiteState, required_response
+from noisytorch.noise.stage import Context, RunStage, run_stages
 
 
 def by_kernel(signal: Tensor, state: SiteState, dims: tuple[int, ...], overwrite: bool) -> Tensor:
-    """Run a law of the form of `Noise` on a real signal on the CPU."""
-    response: Any = state.response
-    apply: Any = follow_peak if state.follows_peak else apply_noise
-    if (learned := state.learned) is not None and response.clips:
-        if state.follows_peak:
-            response = required_response(state.settled())
-        elif not (is_bare(signal) and learned.is_cpu):
-            apply = functools.partial(apply_stretched, learned.exp())
-        elif response.proportional and learned.requires_grad and torch.is_grad_enabled():
-            apply = functools.partial(apply_proportional, learned)
-        else:
-            response = required_response(state.settled())
-            apply = functools.partial(apply_learned, learned)
+    """Run a law of the form of `Noise` on a real signal on the CPU, with the kernel's draws."""
     if dims[0] != -len(dims):
         last = tuple(range(-len(dims), 0))
-        moved = apply(signal.movedim(dims, last), response, len(dims)).movedim(last, dims)
+        moved = _on_last_dims(signal.movedim(dims, last), state, len(dims), False)
+        moved = moved.movedim(last, dims)
         return moved.contiguous() if signal.is_contiguous() else moved
     if len(dims) > 2 and signal.stride(dims[0]) == 1 and signal.stride(-1) != 1:
         # Channels come last in memory. Work in that order, and so keep it without a copy.
-        return apply(signal.movedim(dims[0], -1), response, len(dims), overwrite).movedim(
-            -1, dims[0]
-        )
-    return apply(signal, response, len(dims), overwrite)
+        moved = _on_last_dims(signal.movedim(dims[0], -1), state, len(dims), overwrite)
+        return moved.movedim(-1, dims[0])
+    return _on_last_dims(signal, state, len(dims), overwrite)
 
 
-def plainly(signal: Tensor, state: SiteState, drawing: Drawing) -> Tensor:
-    """Run any law, on any device."""
+def _on_last_dims(signal: Tensor, state: SiteState, trailing: int, overwrite: bool) -> Tensor:
+    response, learned = required_response(state), state.learned
+    if learned is None and not state.follows_peak:
+        return apply_noise(signal, response, trailing, overwrite)
     if signal.itemsize < 4:
-        return plainly(signal.float(), state, drawing).to(signal.dtype)
-    response = required_response(state)
-    if (learned := state.learned) is not None and response.clips:
-        if is_bare(signal) and learned.is_cpu:
-            response = required_response(state.settled())
-            if learned.requires_grad and torch.is_grad_enabled():
-                response = response.stretched(unit_factor(learned).to(real_like(signal)))
-        else:
-            response = response.stretched(learned.exp().to(signal.device))
-    if state.follows_peak:
-        return follow_plainly(lambda x: response(x, drawing.dims, drawing), signal)
-    return response(signal, drawing.dims, drawing)
+        return _on_last_dims(signal.float(), state, trailing, True).to(signal.dtype)
+    is_fused = response.proportional and response.clips and is_bare(signal)
+    if is_fused and learned is not None and learned.is_cpu and _is_learning(state):
+        return apply_proportional(learned, signal, response, trailing)
+    response, log_factor = _with_range(signal, state)
+    if log_factor is None:
+        return apply_noise(signal, response, trailing, overwrite)
+    if is_fused:
+        return apply_proportional(log_factor, signal, response, trailing)
+    if response.proportional:  # A site whose range is k times larger gives k site(signal / k).
+        return apply_noise(signal / (factor := log_factor.exp()), response, trailing) * factor
+    return plain_noise(signal, response, draw_key(), trailing, log_factor.exp())
+
+
+def _is_learning(state: SiteState) -> bool:
+    is_tracked = state.learned is not None and state.learned.requires_grad
+    return is_tracked and torch.is_grad_enabled() and not state.follows_peak
+
+
+def _with_range(signal: Tensor, state: SiteState) -> tuple[Response, Tensor | None]:
+    """Return the response, and the logarithm of a factor on its range if that takes a tensor."""
+    if (learned := state.learned) is not None and state.range is not None:
+        if not (is_bare(signal) and learned.is_cpu):  # Reading it would wait for a GPU.
+            return required_response(state), learned.to(signal.device)
+        if _is_learning(state):
+            return required_response(state.settled()), learned - learned.detach()
+        state = state.settled()
+    is_tracked = signal.requires_grad and torch.is_grad_enabled() and signal.numel()
+    return required_response(state), peak_log(signal) if state.follows_peak and is_tracked else None
+
+
+def in_stages(
+    signal: Tensor, state: SiteState, drawing: Drawing, run: RunStage | None = None
+) -> Tensor:
+    """Run any law in plain torch, on any device."""
+    if signal.itemsize < 4:
+        return in_stages(signal.float(), state, drawing, run).to(signal.dtype)
+    response, log_factor = _with_range(signal, state)
+    factor = None if log_factor is None else log_factor.exp().to(real_like(signal).dtype)
+    context = Context(drawing.dims, response.full_scale, factor)
+    return run_stages(response.stages, signal, context, drawing, run)
 
 
 def check_precision(signal: Tensor, state: SiteState) -> bool:
     """Do `check_resolved` for the site's own noise, since a ramp must be able to start from 0."""
     wide, copies = signal.detach().float(), state.redundancy.copies
-    spreads = state.noise.spreads(wide, state.range and state.range.full_scale)
+    spreads = state.noise.spreads(wide, state.range.full_scale if state.range else None)
     # A converter counts as a whole step: it does its job while the float's are finer.
     power = torch.full_like(wide, state.range.step**2 if state.range else 0.0)
     for _, shared, level, shape in spreads:
@@ -70,7 +88,7 @@ def check_precision(signal: Tensor, state: SiteState) -> bool:
     return check_resolved(power.sqrt(), signal, signal.dtype)
 
 
-def is_signal(value: Any) -> bool:
+def is_signal(value: object) -> bool:
     """Whether a site can take it."""
     return (
         isinstance(value, Tensor)
@@ -80,7 +98,7 @@ def is_signal(value: Any) -> bool:
     )
 
 
-def refusal(signal: Any) -> str:
+def refusal(signal: object) -> str:
     """Say why it cannot."""
     if not isinstance(signal, Tensor):
         return (

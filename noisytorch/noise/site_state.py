@@ -11,8 +11,9 @@ from noisytorch.noise.chip import Chip
 from noisytorch.noise.law import NEEDS_FULL_SCALE, NoiseLaw
 from noisytorch.noise.laws.gaussian import Noise
 from noisytorch.noise.learned import factor_of
+from noisytorch.noise.redundancy import Redundancy
 from noisytorch.noise.response import Response
-from noisytorch.noise.settings import Range, Redundancy
+from noisytorch.noise.signal_range import Range
 from noisytorch.noise.source import Interceptor
 
 

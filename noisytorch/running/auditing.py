@@ -12,12 +12,11 @@ from noisytorch._display import Table, Tabular, listing
 from noisytorch._interrupts import holding_interrupts, stop_if_interrupted
 from noisytorch.convert.layers.kinds import WEIGHT_LAYERS, join, walk
 from noisytorch.convert.layers.matrices import is_thin, own_tensors
-from noisytorch.convert.layers.matrix import Matrix
 from noisytorch.convert.places import AFTER, CONVERTER, LATE, STEP, WEIGHTS
 from noisytorch.convert.products.operations import ATEN_PRODUCTS
 from noisytorch.convert.sites import intercepting, noiseless
 from noisytorch.convert.slots import slots
-from noisytorch.noise.site import NeuronNoise
+from noisytorch.noise.source import Call
 from noisytorch.running.flow import DataFlow, Labels, tensors_in
 from noisytorch.running.inputs import as_arguments
 from noisytorch.running.runner import evaluating
@@ -81,7 +80,7 @@ def audit(model: nn.Module, inputs: Any) -> Audit:
         converters = [slot.source for slot in slots(model) if slot.kind == CONVERTER]
         with (
             intercepting([slot.source for slot in every], trace.pass_source),
-            intercepting(converters, lambda _, signal: signal),
+            intercepting(converters, lambda call: call.ideal()),
             trace,
         ):
             result = arguments.call(model)
@@ -177,13 +176,12 @@ class _Trace(DataFlow):
         """Note that a signal has left the reach of its layer's site."""
         self.clean |= {label.weight.name for label in labels if isinstance(label, _Product)}
 
-    def pass_source(self, source: Any, tensor: Tensor, matrix: Any = None) -> Any:
-        """Stand in for a site, or for a layer's cells or tiles."""
-        self.ran.add(source)
-        if isinstance(source, NeuronNoise):
-            return tensor if source.noise.is_zero else self.relabel(tensor.clone(), _SIGNAL)
-        weight = matrix.weight if source.is_tiled else tensor
-        labels = [label for label in self.labels(weight) if isinstance(label, _Weight)]
-        noisy = frozenset(replace(label, noisy=source.noisy) for label in labels)
-        weight = self.relabel(weight.clone(), noisy)
-        return matrix.ideal(tensor, weight) if source.is_tiled else Matrix(weight)
+    def pass_source(self, call: Call) -> Tensor:
+        """Give a call's ideal result, labelled as having passed the source's noise."""
+        self.ran.add(call.source)
+        out = call.ideal()
+        if not call.source.noisy:
+            return out
+        weights = (label for label in self.labels(out) if isinstance(label, _Weight))
+        noisy = frozenset(replace(label, noisy=True) for label in weights)
+        return self.relabel(out.clone(), noisy or _SIGNAL)

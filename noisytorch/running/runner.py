@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,7 @@ from noisytorch.noise.source import Source
 from noisytorch.running.inputs import Arguments, first_tensor
 from noisytorch.running.widening import widened
 
+T = TypeVar("T")
 _STATE = (Tensor, dict, list, deque, tuple, SimpleNamespace)
 _NOT_STATE = frozenset([*vars(nn.Module()), "_attached"])
 # An analysis changes modes of the model and of torch, so threads take turns.
@@ -98,17 +99,21 @@ class Runner:
 
 @contextmanager
 def evaluating(
-    model: nn.Module, output: Callable[[Any], Any] | None = None, *, precise: bool = False
+    model: nn.Module,
+    output: Callable[[Any], Any] | None = None,
+    *,
+    precise: bool = False,
+    settled: bool = True,
 ) -> Iterator[Runner]:
     """Put the model in eval mode for the block, then restore its modes, attributes and buffers.
 
     A compiled model runs eagerly meanwhile, so that analyses can watch it. `precise` makes it
-    compute in float32 or better.
+    compute in float32 or better. `settled` makes learned ranges plain numbers.
     """
     with _TURN, ExitStack() as stack:
         # With a block of its own, this thread does not see those of others.
         sources = (slot.source for slot in slots(model))
-        stack.enter_context(changed(sources, _Settled(), shared=True))
+        stack.enter_context(changed(sources, _Settled() if settled else _as_they_are, shared=True))
         if any(map(is_compiled, stack.enter_context(eval_mode(model)))):
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         if precise:
@@ -129,6 +134,10 @@ def frozen(model: nn.Module) -> Iterator[None]:
     finally:
         for weight in trained:
             weight.requires_grad = True
+
+
+def _as_they_are(settings: T) -> T:
+    return settings
 
 
 class _Settled:

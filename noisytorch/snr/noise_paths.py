@@ -1,7 +1,7 @@
 """Watch one pass, to learn how the output depends on the noise and what a pass costs."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,14 +14,9 @@ from noisytorch.convert.layers.recurrent.fused import Operands
 from noisytorch.convert.layers.recurrent.steps import Loop, State
 from noisytorch.convert.sites import intercepting
 from noisytorch.convert.slots import Slot
-from noisytorch.devices.array import CellArray
-from noisytorch.devices.cells.model import CellModel
-from noisytorch.devices.tiles.array import Placed, TileArray
-from noisytorch.noise.complex_signals import as_pairs, real_like
-from noisytorch.noise.law import Ask, Draw, NoiseLaw
-from noisytorch.noise.laws.gaussian import Noise
-from noisytorch.noise.response import Response
-from noisytorch.noise.site import NeuronNoise
+from noisytorch.noise.law import Ask
+from noisytorch.noise.source import Call, HeldMatrix, Source
+from noisytorch.noise.stage import Context, Normals, Stage
 from noisytorch.running.flow import DataFlow, Labels
 from noisytorch.running.generators import foreign_states
 from noisytorch.running.inputs import Arguments
@@ -144,29 +139,50 @@ def trace_noise(
     return paths
 
 
+class _ZeroDraws(GivenDraws):
+    """Gives zeros, notes what is asked for, and keeps the stages of the last call for a look."""
+
+    def __init__(self, slots: Iterable[Slot], many_chips: bool, paths: NoisePaths) -> None:
+        super().__init__(slots, many_chips, self._request, self._note_rounding)
+        self.ran: list[tuple[Stage, Tensor, Context]] = []
+        self._paths = paths
+        self._asked: dict[Hashable, list[Request]] = {}
+
+    def _request(self, term: Term, size: Sequence[int], like: Tensor) -> Tensor:
+        self._paths.requests.append(Request(term, torch.Size(size), like.dtype))
+        self._paths.terms[term] = None
+        return like.new_zeros(size)
+
+    def _note_rounding(self, term: Term, before: Tensor, after: Tensor) -> Tensor:
+        self._paths.terms[term] = None
+        return after
+
+    def stage(
+        self, source: Source, stage: Stage, values: Tensor, context: Context, normals: Normals
+    ) -> Tensor:
+        self.ran.append((stage, values, context))
+        requests, call = self._paths.requests, (source, stage, values.shape, values.dtype)
+        if call in self._asked:  # In a loop, plain noise need not run on its zeros again.
+            requests += self._asked[call]
+            return values
+        first, out = len(requests), super().stage(source, stage, values, context, normals)
+        if stage.gaussian(values) is not None:
+            self._asked[call] = requests[first:]
+        return out
+
+
 class _NoiseFlow(DataFlow):
     def __init__(self, slots: Iterable[Slot], many_chips: bool) -> None:
         super().__init__()
-        self.given = GivenDraws(slots, many_chips, self._request, self._note_stage)
         self.paths = NoisePaths()
+        self.given = _ZeroDraws(slots, many_chips, self.paths)
         self.escaped: set[Any] = set()  # Labels of values that we can no longer follow.
         self._next_look = 0.0
-        self._asked: dict[Any, list[Request]] = {}
 
     def look_at_memory(self) -> None:
         """A look takes time in proportion to the tensors held, so a long pass spaces them out."""
         self.paths.held = max(self.paths.held, self.paths.largest, self.labelled_bytes() // 4)
         self._next_look = _LOOK_SPACING * self.paths.operations
-
-    def _request(self, term: Term, size: Sequence[int], like: Tensor) -> Tensor:
-        self.paths.requests.append(Request(term, torch.Size(size), like.dtype))
-        self.paths.terms[term] = None
-        return like.new_zeros(size)
-
-    def _note_stage(self, term: Term, before: Tensor, after: Tensor) -> Tensor:
-        if term.is_rounding:
-            self.paths.terms[term] = None
-        return after
 
     def is_noisy(self, value: Any) -> bool:
         return isinstance(value, Tensor) and bool(self.labels(value))
@@ -229,37 +245,46 @@ class _NoiseFlow(DataFlow):
                 paths.elements += part.numel()
                 paths.multiplications += multiplications(name, args, part)
 
-    def pass_source(self, source: Any, tensor: Tensor, matrix: Any = None) -> Any:
-        self.paths.ran = True
-        if isinstance(source, TileArray):
-            return self._pass_tiles(matrix, tensor)
-        if isinstance(source, CellArray):
-            return self._pass_array(source, tensor, matrix)
-        response, labels = source.response, self.labels(tensor)
-        if response.identity:
-            return tensor
-        found = labels | self._causes_in_site(response, tensor)
-        is_reached, found = bool(found), found | _causes_in_stages(response, bool(labels))
+    def pass_source(self, call: Call) -> Tensor:
+        """Run a call unseen, and label its result by what the call declares."""
+        paths, self.paths.ran = self.paths, True
+        if call.is_exact:
+            return call.ideal()
+        self.given.ran.clear()
         with without_dispatch_modes(), without_function_modes():
-            out = self._respond(source, tensor)
-            out = out.clone() if out is tensor else out
-            return self._add_noise(out, found) if is_reached else out
+            out = call.run(self.given)
+            out = out.clone() if out is call.signal or call.matrix is not None else out
+        labels = self.labels(call.signal)
+        if call.matrix is not None:
+            labels |= self._causes_in_cells(call.matrix)
+        if not (labels := self._through_stages(self.given.ran, labels)):
+            return out
+        labels |= {(Shape.CURVED, call.bends)} if call.bends else _NOTHING
+        labels |= {CONVERTER} if call.jumps else _NOTHING
+        if call.matrix is not None and call.multiplications:
+            cells = call.matrix.cell_count * self.given.many_chips
+            paths.multiplications += call.multiplications
+            paths.operations += _TILE_OPERATIONS
+            paths.noisy_elements += cells
+            paths.largest = max(paths.largest, cells, *(v.numel() for _, v, _ in self.given.ran))
+        with without_dispatch_modes(), without_function_modes():
+            return self._add_noise(out, labels)
 
-    def _respond(self, site: NeuronNoise, signal: Tensor) -> Tensor:
-        """In a loop, a site that only adds noise need not run on its zeros again."""
-        response, requests = site.response, self.paths.requests
-        if (
-            type(response.law) is not Noise
-            or response.clips
-            or not response.has_closed_form(signal)
-        ):
-            return self.given(site, signal)
-        if (call := (site, response, signal.shape, signal.dtype)) in self._asked:
-            requests += self._asked[call]
-            return signal
-        first, out = len(requests), self.given(site, signal)
-        self._asked[call] = requests[first:]
-        return out
+    def _through_stages(
+        self, stages: Sequence[tuple[Stage, Tensor, Context]], labels: Labels
+    ) -> Labels:
+        """Return the labels behind some stages, which are none if no noise is there."""
+        for stage, values, context in stages:
+            if stage.is_opaque(values):  # Its own operations show what it is.
+                with without_dispatch_modes():
+                    values = self.relabel(values.detach().clone(), labels)
+                labels |= self.labels(stage(values, context, self._labelled_zeros))
+                labels |= {NOISY, _RANDOM} if stage.has_own_randomness else _NOTHING
+            elif stage.draws:
+                labels |= {NOISY}
+            if labels and stage.bends:
+                labels |= {(Shape.CURVED, stage.bends)}
+        return labels | {CONVERTER} if labels and any(s.rounds for s, _, _ in stages) else labels
 
     def recur(
         self, loop: Loop, rows: Tensor, sizes: list[int], initial: State
@@ -268,14 +293,19 @@ class _NoiseFlow(DataFlow):
         paths, operands = self.paths, Operands.of(loop, rows, initial)
         paths.ran = True
         response = loop.site and loop.site.response
-        is_noisy = response and self._causes_in_site(response, initial[0])
+        stages = (
+            [(stage, initial[0], Context((-1,), response.full_scale)) for stage in response.stages]
+            if response
+            else []
+        )
+        of_site = self._through_stages(stages, _NOTHING)
         with without_dispatch_modes(), without_function_modes():
             out, final = self.given.recur(loop, rows, sizes, initial)
             labels = self.gather(operands)
-            if not (labels or is_noisy):
+            if not (labels := labels | of_site):
                 return out, final
             labels |= {(Shape.CURVED, "a recurrent layer")}
-            labels |= _causes_in_stages(response, True) if response else _NOTHING
+            labels |= {CONVERTER} if response and response.rounds else _NOTHING
             for part in (out, *final):
                 self._add_noise(part, labels)
         paths.operations += _RECURRENCE_OPERATIONS
@@ -287,79 +317,23 @@ class _NoiseFlow(DataFlow):
     def _noisy_zeros(self, like: Tensor) -> Tensor:
         return self.relabel(torch.zeros_like(like), frozenset([NOISY]))
 
-    def _causes_in_site(self, response: Response, signal: Tensor) -> Labels:
-        if not response.noisy or response.has_closed_form(signal):
-            return frozenset([NOISY] * response.noisy)
-        return self._causes_in_law(response.law, signal, response.full_scale)
+    def _labelled_zeros(self, ask: Ask, role: str, size: Sequence[int], like: Tensor) -> Tensor:
+        with without_dispatch_modes():
+            zeros = like.new_zeros(size)
+        is_held = ask.per == "chip" and not self.given.many_chips
+        return zeros if is_held else self._noisy_zeros(zeros)
 
-    def _causes_in_law(self, law: NoiseLaw, signal: Tensor, full_scale: Any) -> Labels:
-        """Its own operations show what it is."""
-
-        def normals(ask: Ask) -> Tensor:
-            zeros = torch.zeros_like(real_like(signal))
-            is_held = ask.per == "chip" and not self.given.many_chips
-            return zeros if is_held else self._noisy_zeros(zeros)
-
-        labels = self.labels(law.apply(signal, Draw(normals, signal, full_scale)))
-        return labels | {NOISY, _RANDOM} if law.has_own_randomness else labels
-
-    def _causes_in_cells(self, cells: CellModel | None, array: Any, weight: Tensor) -> set[Any]:
-        if self.is_noisy(weight):
+    def _causes_in_cells(self, matrix: HeldMatrix) -> Labels:
+        if self.is_noisy(matrix.whole):
             self.escaped.add((Shape.STEP, "weights that depend on noise"))
-        if cells is None or not self.given.many_chips:
-            return set()
-        some, age = (
-            as_pairs(weight.detach())[(slice(2),) * weight.ndim].float(),
-            array.chip.state.get().age,
-        )
-        held = cells.matrix(
-            some, some.new_ones(()), age.seconds, lambda *_: self._noisy_zeros(some)
-        )
-        labels: Any = self.labels(held.weight)
-        causes = {(Shape.CURVED, "weight noise")} if labels else set()
-        if any(shape is not Shape.CURVED for shape, _ in labels - {NOISY, _NO_GRAD}):
+        held = matrix.try_cells(self._noisy_zeros) if self.given.many_chips else None
+        if held is None or not (labels := self.labels(held)):
+            return _NOTHING
+        causes = {NOISY, (Shape.CURVED, "weight noise")}
+        pairs = (label for label in labels - {_NO_GRAD} if isinstance(label, tuple))
+        if any(shape is not Shape.CURVED for shape, _ in pairs):
             causes.add((Shape.CELL_STEP, "a step in the cells, such as stuck ones"))
-        return causes
-
-    def _pass_tiles(self, placed: Placed, signal: Tensor) -> Tensor:
-        crossbar, law = placed.state.scaled, placed.state.scaled.noise
-        found = self.labels(signal) | self._causes_in_cells(
-            crossbar.cells, placed.array, placed.whole
-        )
-        with without_dispatch_modes(), without_function_modes():
-            tiles = self.given.tiles(placed)
-            out = self.given.multiply(placed, signal).clone()
-        if law is not None and not law.is_zero:
-            found |= {NOISY, *self._causes_in_law(law, signal, tiles.output_range)}
-        if not (found or crossbar.read_noise or tiles.reads):
-            return out
-        found |= {(Shape.CURVED, "a tile")}
-        # A second read changes the noise's size in one step.
-        reads_again = tiles.output_range and tiles.input_ranges is None
-        found |= (
-            {CONVERTER} if crossbar.input_bits or crossbar.output_bits or reads_again else set()
-        )
-        self.paths.multiplications += (
-            len(signal) * tiles.values.numel() * (1 + bool(crossbar.read_noise))
-        )
-        self.paths.operations += _TILE_OPERATIONS
-        cells = tiles.values.numel() * self.given.many_chips
-        self.paths.noisy_elements += cells
-        self.paths.largest = max(self.paths.largest, cells, len(signal) * tiles.scales.numel())
-        return self._add_noise(out, found)
-
-    def _pass_array(self, array: CellArray, weight: Tensor, name: str) -> Any:
-        causes = self._causes_in_cells(array.cells, array, weight)
-        with without_dispatch_modes(), without_function_modes():
-            matrix = self.given(array, weight, name)
-            if causes:
-                matrix = matrix._replace(weight=self._add_noise(matrix.weight.clone(), causes))
-
-        def draw(*request: Any) -> Tensor:
-            with without_dispatch_modes():
-                return self._add_noise(matrix.draw(*request), {(Shape.CURVED, "read noise")})
-
-        return matrix._replace(draw=draw)
+        return frozenset(causes)
 
     def _add_noise(self, tensor: Tensor, causes: Iterable[Any]) -> Tensor:
         paths, labels = self.paths, {NOISY, *causes}
@@ -376,15 +350,6 @@ class _NoiseFlow(DataFlow):
 @functools.cache
 def _only_rearranges(operation: Any) -> bool:
     return name_of(operation) in _REARRANGING and str(operation) != "aten.view.dtype"
-
-
-def _causes_in_stages(response: Response, is_noisy: bool) -> Labels:
-    causes = {
-        (Shape.CURVED, "clipping"): response.clips and is_noisy,
-        (Shape.CURVED, "pilots"): response.redundancy.pilots,
-        CONVERTER: response.rounds,
-    }
-    return frozenset(cause for cause, holds in causes.items() if holds)
 
 
 class _Escapes(TorchFunctionMode):

@@ -10,7 +10,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.parameter import is_lazy
 
 from noisytorch.convert.sites import intercepting, select_sites
-from noisytorch.devices.tiles.array import TileArray
 from noisytorch.devices.weights import ages_of, chips_of, which_chips
 from noisytorch.noise.chip import with_key
 from noisytorch.noise.draws import draw_key
@@ -20,7 +19,7 @@ from noisytorch.running.repeatable import ideal_pass, repeatable_pass
 from noisytorch.running.runner import Runner, evaluating, frozen
 from noisytorch.snr.backward import without_vmap_warnings
 from noisytorch.snr.fast_steps import FastSteps
-from noisytorch.snr.given_draws import GivenDraws, TermDraw, TermKnob
+from noisytorch.snr.given_draws import GivenDraws, TermDraw, TermRounding
 from noisytorch.snr.noise_paths import NoisePaths, trace_noise
 
 _ELEMENTS_PER_BATCH = 2**19  # In the largest signal of a batch of repeats.
@@ -48,7 +47,7 @@ class Sampler:
     ) -> None:
         self.runner, self.arguments, self.chips = runner, arguments, chips
         self.slots, self.ages = runner.slots, ages_of(runner.model) if chips else ()
-        varies = chips == "many" and any(map(_has_fixed_errors, runner.sources))
+        varies = chips == "many" and any(s.differs_between_chips for s in runner.sources)
         self._varied = chips_of(runner.model) if varies else []
         # The ideal pass comes first, since it gives lazy layers their weights.
         self.clean, is_seeded = repeatable_pass(runner, arguments)
@@ -85,9 +84,9 @@ class Sampler:
         with Block(((chip.state, with_key(draw_key())) for chip in self._varied), shared=False):
             return self._checked(self.runner(self.arguments))
 
-    def run_on(self, draw: TermDraw, knob: TermKnob | None = None) -> Tensor:
+    def run_on(self, draw: TermDraw, rounding: TermRounding | None = None) -> Tensor:
         """Return the output of one pass whose draws come from `draw`."""
-        given = GivenDraws(self.slots, self.chips == "many", draw, knob)
+        given = GivenDraws(self.slots, self.chips == "many", draw, rounding)
         with intercepting(given.names, given, given.recur):
             return self._checked(self.runner(self.arguments))
 
@@ -150,12 +149,6 @@ def open_sampler(
         sampler = Sampler(runner, arguments, baseline, which)
         with frozen(model):
             yield sampler
-
-
-def _has_fixed_errors(source: Any) -> bool:
-    """Tiles without cells are the same on every chip, so all passes can read one set."""
-    is_exact = isinstance(source, TileArray) and source.crossbar.cells is None
-    return source.chip is not None and not is_exact
 
 
 def _batch_size(paths: NoisePaths, weight_count: int) -> int:

@@ -1,6 +1,5 @@
 """A differentiable penalty on the noise at a model's output."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,25 +10,15 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from noisytorch._checks import check_count
 from noisytorch._compat import tree_map_only
 from noisytorch._interrupts import holding_interrupts
-from noisytorch.convert.layers.matrix import Matrix
-from noisytorch.convert.scaling import active_sources, following_slots
+from noisytorch.convert.scaling import active_sources, following, following_slots
 from noisytorch.convert.sites import changed, intercepting
-from noisytorch.convert.slots import Slot, slots
-from noisytorch.devices.array import CellArray
-from noisytorch.devices.cells.holding import matrix_of
-from noisytorch.devices.tiles.array import Placed
-from noisytorch.devices.tiles.held import Tiles
 from noisytorch.noise.complex_signals import as_pairs
 from noisytorch.noise.draws import fresh_normals
-from noisytorch.noise.first_order import Neuron, plain_variance, sensitivity, shared_variance
-from noisytorch.noise.law import Draw
-from noisytorch.noise.learned import unit_factor
-from noisytorch.noise.peak import follow_plainly, peak_ratio
-from noisytorch.noise.site import NeuronNoise
+from noisytorch.noise.source import Observer, Source
+from noisytorch.noise.stage import Context, Normals, Stage
 from noisytorch.noise.timeline import Setting
 from noisytorch.running.inputs import Arguments, as_arguments
 from noisytorch.running.runner import evaluating
-from noisytorch.snr.given_draws import GivenDraws, Term
 
 
 @holding_interrupts()
@@ -69,10 +58,14 @@ def noise_penalty(
     sources = active_sources(model)
     differentiable = torch.is_grad_enabled()
     modes = {module: module.training for module in model.modules()}
-    following = set() if fixed_ranges else {slot.source for slot in following_slots(model)}
-    learned = {s: s.state.get().learned for s in sources if isinstance(s, NeuronNoise)}
-    taps = _Taps(slots(model), following, learned)
-    with torch.inference_mode(False), torch.enable_grad(), evaluating(model, output) as runner:
+    taps = _Taps()
+    followers = [] if fixed_ranges else following_slots(model)
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        evaluating(model, output, settled=False) as runner,
+        following([slot for slot in followers if slot.source.state.get().learned is None]),
+    ):
         for module, training in modes.items():
             module.training = training
         # Fused attention has no second derivative.
@@ -116,23 +109,20 @@ def _power(values: Tensor) -> Tensor:
     return as_pairs(values).square().sum()
 
 
-class _Taps(GivenDraws):
-    """Intercepts the sources. It adds no noise, but zeros to differentiate against.
+class _Taps(Observer):
+    """Runs the sources with no noise, but with zeros to differentiate against.
 
     Attributes:
         leaves: The zeros.
         variances: For each of them, maps the output's slope there to a variance.
     """
 
-    def __init__(
-        self, every: list[Slot], following: set[NeuronNoise], learned: dict[NeuronNoise, Any]
-    ) -> None:
-        super().__init__(
-            every, True, lambda _, size, like: self._new(size, like, _power), self._count_rounding
-        )
+    tracks_weights = True
+
+    def __init__(self) -> None:
+        super().__init__()
         self.leaves: list[Tensor] = []
         self.variances: list[Callable[[Tensor], Tensor]] = []
-        self._following, self._learned = following, learned
 
     def _new(
         self, size: Sequence[int], like: Tensor, variance: Callable[[Tensor], Tensor]
@@ -141,69 +131,19 @@ class _Taps(GivenDraws):
         self.variances.append(variance)
         return self.leaves[-1]
 
-    def respond(self, site: NeuronNoise, signal: Tensor) -> Tensor:
-        if not signal.numel():
-            return signal
-        if signal.is_complex() or not site.noise.is_white:  # Its draws become the leaves.
-            if site.response.clips and (learned := self._learned.get(site)) is not None:
-                return self.run(site, site.response.stretched(unit_factor(learned)), signal)
-            respond = functools.partial(self.run, site, site.response)
-            return follow_plainly(respond, signal) if site in self._following else respond(signal)
-        response, values = site.response, torch.atleast_1d(signal)
-        law, more, full_scale = response.law, response.redundancy, response.full_scale
-        # Each branch gives a copy, which the model cannot edit before the variance is taken.
-        if response.range and (learned := self._learned.get(site)) is not None:
-            factor = unit_factor(learned)
-            full_scale = factor * response.limit  # type: ignore[assignment]
-            values = response.range.clipped(values / factor) * factor
-        else:
-            if site in self._following:
-                full_scale = peak_ratio(values) * response.limit  # type: ignore[assignment]
-            values = response.range.clipped(values) if response.range else values.clone()
-        out = values
-        if response.gaussian is None:  # The law may bend the signal even with its draws at zero.
-            out = law.apply(values, Draw(lambda *_: torch.zeros_like(values), values, full_scale))
-        analog, out = (
-            out,
-            response.range.rounded(out) if response.range and response.rounds else out,
-        )
+    def white(self, source: Source, kind: str, size: Sequence[int], like: Tensor) -> Tensor:
+        return self._new(size, like, _power)
 
-        def variance(slope: Tensor) -> Tensor:
-            wide = values.to(slope.dtype)
-            spreads, dims = law.spreads(wide, full_scale), site.dims(wide.shape)
-            if more.ghosts or more.pilots:
-                felt = sensitivity(spreads, wide, slope, dims)
-                ghost, pilot = (Neuron.at(law, at, full_scale, wide) for at in (0, response.level))
-                total = felt.own / more.copies + shared_variance(
-                    felt.shared, ghost, pilot, response.level, more.ghosts, more.pilots
-                )
-            else:
-                total = plain_variance(spreads, slope, dims, more.copies)
-            return total if out is analog else total + _power(slope * (out - analog).detach())
+    def has_new_chip(self, source: Source) -> bool:
+        return source.chip is not None and not source.chip.state.get().held
 
-        return (out + self._new(values.shape, values, variance)).view(signal.shape)
-
-    def has_new_chip(self, site: NeuronNoise) -> bool:
-        return site.chip is not None and not site.chip.state.get().held
-
-    def _held(self, array: CellArray, weight: Tensor, name: str) -> Matrix:
-        """Unlike `CellArray.stored`, let the gradient see that errors grow with max|W|."""
-        _, age, is_held, *_ = array.chip.state.get()
-        new = self.new_chip(array, name)._replace(are_probes=True)
-        draws = array.chip.draws(array.streams[name]) if is_held else new
-        held = matrix_of(array.cells, weight, age.seconds, draws, array.layout(weight, name))
-        return Matrix(array.on_chip(weight, name).weight, held.reads) if is_held else held
-
-    def _tiles(self, placed: Placed) -> Tiles:
-        """The same for the scale of each column."""
-        is_held = placed.array.chip.state.get().held
-        new = self.new_chip(placed.array, *placed.key)._replace(are_probes=True)
-        return placed.programmed(placed.draws() if is_held else new, placed.weight)
-
-    def _count_rounding(self, term: Term, before: Tensor, after: Tensor) -> Tensor:
-        if not term.is_rounding:
+    def stage(
+        self, source: Source, stage: Stage, values: Tensor, context: Context, normals: Normals
+    ) -> Tensor:
+        if (known := stage.first_order(values, context)) is not None:
+            return known.centre + self._new(values.shape, values, known.variance)
+        after = stage(values, context, normals)
+        if not stage.rounds:
             return after
-        error = (after - before).detach()
-        return after + self._new(
-            after.shape, after, lambda slope: _power(as_pairs(slope) * as_pairs(error))
-        )
+        error = as_pairs((after - values).detach())
+        return after + self._new(after.shape, after, lambda slope: _power(as_pairs(slope) * error))

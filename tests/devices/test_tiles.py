@@ -14,7 +14,7 @@ from torch import nn
 
 import noisytorch as nt
 from experiments.devices import agreement
-from noisytorch.devices.tiles import array
+from noisytorch.devices.tiles import call
 from tests.models import ALL_FOUR
 from tests.own_physics import Flicker, Leaky, Restless, Speckle
 from tests.statistics import assert_mean, assert_std
@@ -27,7 +27,7 @@ def linear(inputs, outputs, bias=True):
 
 
 def in_plain_form():
-    return mock.patch.object(array, "fits_kernel", return_value=False)
+    return mock.patch.object(call, "fits_kernel", return_value=False)
 
 
 def both_forms(layer, x):

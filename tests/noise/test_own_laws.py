@@ -259,6 +259,10 @@ def test_a_law_in_numpy_with_a_straight_through_gradient():
     assert ((report.std - 0.1 * layer.weight.norm(dim=1)).abs() < SIGMAS * report.std_error).all()
     plan = nt.plan_mitigation(model, torch.randn(2, 50), extra_neurons=3, rtol=0.05)
     assert plan.predicted_gain == pytest.approx(2, abs=2 * plan.gain_error)
+    x = torch.ones(5000, 50)
+    tiles = nt.deploy(layer, nt.Crossbar(noise=law_with(on_the_bench)), x)
+    expected = (0.1 * layer.weight.abs().amax(1)).square().mean().item()
+    assert nt.noise_penalty(tiles, x).item() == pytest.approx(expected, rel=0.04)
 
 
 def test_a_config_tells_two_classes_of_one_name_apart():

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 import noisytorch as nt
 from noisytorch._compat import tree_leaves
-from noisytorch.devices.tiles import array
+from noisytorch.devices.tiles import call
 from noisytorch.noise.laws import gaussian_pass
 from noisytorch.snr import sampler
 from noisytorch.snr.fast_steps import FastSteps
@@ -87,18 +87,18 @@ def test_no_operation_runs_once_for_each_pass(kind, monkeypatch):
 
 
 def test_passes_on_one_chip_share_one_fused_read(monkeypatch):
-    x, reads, read = torch.randn(2, 4), [], array.read_fused
+    x, reads, read = torch.randn(2, 4), [], call.read_fused
     model = nt.deploy(mlp(), nt.Crossbar(input_bits=8, output_bits=8, read_noise=0.05), [x])
-    monkeypatch.setattr(array, "read_fused", lambda *a: reads.append(1) or read(*a))
+    monkeypatch.setattr(call, "read_fused", lambda *a: reads.append(1) or read(*a))
     report = nt.measure_snr(model, x, repeats=10_000)
     assert len(reads) == 2
     report = nt.measure_snr(model, x, repeats=200_000)
     assert_std(model.eval()(x.expand(20_000, 2, 4)), report.std)
 
 
-def test_the_converters_of_many_chips_take_whole_batches(monkeypatch):
+def test_sites_take_whole_batches_of_passes(monkeypatch):
     x, calls, run = torch.randn(2, 4), [], gaussian_pass.run_kernel
-    model = nt.deploy(mlp(), nt.Crossbar(input_bits=8, cells=nt.WeightNoise(0.05)), [x])
+    model = nt.add_noise(mlp(), nt.Noise(additive=0.1))
     monkeypatch.setattr(gaussian_pass, "run_kernel", lambda *a: calls.append(a[0]) or run(*a))
     assert nt.measure_snr(model, x, repeats=300).std.all()
     assert sum(len(signal) == 300 for signal in calls) >= 2

@@ -65,7 +65,8 @@ def test_a_busy_converter_adds_a_twelfth_of_its_squared_step(output):
 def test_noise_that_a_converter_removes_gets_no_share():
     first, second = nt.NeuronNoise(nt.Noise(additive=0.1)), nt.NeuronNoise(nt.Noise(additive=0.05))
     first.range = nt.Range(1.0, 1)
-    report = nt.predict_snr(nn.Sequential(first, second), torch.ones(10))
+    report = nt.predict_snr(nn.Sequential(first, second), torch.ones(1000))
+    assert 3 * report.budget_error < 0.04
     assert_budget(report, {("1", "additive"): 1}, 0.04)
 
 

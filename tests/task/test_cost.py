@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import noisytorch as nt
-from tests.models import mlp, tiny_pretrained
+from tests.models import Calls, mlp, tiny_pretrained
 
 
 def only(**prices):
@@ -93,3 +93,29 @@ def test_the_precision_that_the_user_set_is_borne_and_kept(precision, monkeypatc
     assert backends.fp32_precision == backends.mkldnn.fp32_precision == precision
     assert backends.mkldnn.enabled
     assert backends.cudnn.enabled
+
+
+HARDWARE = {
+    "sites": lambda model, x: nt.add_noise(model, nt.Noise(additive=0.1)),
+    "cells": lambda model, x: nt.add_weight_noise(model, nt.WeightNoise(0.1, read=0.1)),
+    "tiles": lambda model, x: nt.deploy(model, nt.Crossbar.standard(), x),
+}
+
+
+@pytest.mark.parametrize("prepare", HARDWARE.values(), ids=HARDWARE)
+def test_a_product_is_analog_by_its_matrix_and_not_by_where_it_runs(prepare):
+    def counted(model, x):
+        found = nt.cost(prepare(model.eval(), x), x)
+        return found.macs, found.digital_macs
+
+    weights, attention = 512 * (4 * 32 * 32 + 2 * 32 * 64), 2 * 512 * 512 * 32
+    encoder = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True)
+    assert counted(encoder, torch.randn(1, 512, 32)) == (weights + attention, attention)
+    parent = Calls(
+        lambda m, x: (y := nn.functional.linear(x, m.fc.weight)) @ y.T, fc=nn.Linear(4, 6)
+    )
+    assert counted(parent, torch.randn(3, 4)) == (3 * 4 * 6 + 3 * 6 * 3, 3 * 6 * 3)
+    upward = nn.ConvTranspose2d(32, 16, 2, 2)
+    assert counted(upward, torch.randn(2, 32, 5, 5)) == (2 * 25 * 32 * 16 * 4, 0)
+    lstm = nn.LSTM(3, 5, proj_size=2)
+    assert counted(lstm, torch.randn(4, 1, 3)) == (4 * (20 * (3 + 2) + 5 * 2), 0)

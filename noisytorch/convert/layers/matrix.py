@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from noisytorch.noise import complex_signals
-from noisytorch.noise.draws import White, fresh
 from noisytorch.noise.error_model import safe_root
+from noisytorch.noise.stage import Context, ReadNoise, run_stages
 
 
 class Read(NamedTuple):
@@ -28,17 +28,21 @@ class Convolve(NamedTuple):
     settings: object
 
 
+def _with_new_draws(stage: ReadNoise, out: Tensor) -> Tensor:
+    return run_stages([stage], out, Context())
+
+
 class Matrix(NamedTuple):
-    """The mean values of the cells, their read noise, and `draw(kind, size, like)` to make it."""
+    """The mean values of the cells, their read noise, and a function that adds it to a product."""
 
     weight: Tensor
     reads: tuple[Read, ...] = ()
-    draw: White = fresh
+    add_noise: Callable[[ReadNoise, Tensor], Tensor] = _with_new_draws
 
     def part(self, pick: Callable[[Tensor], Tensor]) -> "Matrix":
         """Return a view or a part of the matrix."""
         reads = tuple(Read(kind, pick(std) if std.ndim else std) for kind, std in self.reads)
-        return Matrix(pick(self.weight), reads, self.draw)
+        return Matrix(pick(self.weight), reads, self.add_noise)
 
     def times(self, signal: Tensor, bias: Tensor | None = None) -> Tensor:
         """Return `F.linear` of the signal, with one read for each of its vectors."""
@@ -87,8 +91,4 @@ class Matrix(NamedTuple):
 
     def _add(self, out: Tensor, read: Read, norm: Tensor) -> Tensor:
         # The errors of a row of cells sum to one Gaussian, so no matrix of them is needed.
-        spread = (norm * read.spread).to(out.dtype)
-        if out.is_complex():
-            parts = (self.draw(read.kind, out.shape, out.real) for _ in range(2))
-            return torch.addcmul(out, spread, complex_signals.circular(*parts))
-        return torch.addcmul(out, spread, self.draw(read.kind, out.shape, out))
+        return self.add_noise(ReadNoise(read.kind, (norm * read.spread).to(out.dtype)), out)

@@ -17,18 +17,31 @@ _PLACES: dict[Hashable, Tensor] = {}
 _MOST_PLACES = 128
 
 
+class Patches(NamedTuple):
+    """How a convolution makes the vectors that it reads.
+
+    Attributes:
+        places: The pixel that each tap reads, counted from 1 and shaped (*positions, taps).
+        asked: The share of the products that the model asks for. The rest multiply the zeros that
+            a transposed convolution puts between its pixels.
+    """
+
+    places: Tensor
+    asked: float
+
+
 class TiledMatrix(NamedTuple):
     """It stands in for a `Matrix`.
 
     Attributes:
         whole: The clean tensor.
         multiply: Takes a piece of it, a signal (..., groups * inputs) and a bias or None, and
-            returns (..., groups * outputs). Given `places` too, the signal is `unfolded` first.
+            returns (..., groups * outputs). Given `Patches` too, the signal is `unfolded` first.
         pick: Takes the view that is in use from a tensor shaped like `whole`.
     """
 
     whole: Tensor
-    multiply: Callable[..., Tensor]
+    multiply: Callable[[Piece, Tensor, Tensor | None, Patches | None], Tensor]
     pick: Callable[[Tensor], Tensor] | None = None
 
     def part(self, pick: Callable[[Tensor], Tensor]) -> "TiledMatrix":
@@ -39,8 +52,10 @@ class TiledMatrix(NamedTuple):
     def times(self, signal: Tensor, bias: Tensor | None = None) -> Tensor:
         """Return `F.linear` of the signal, with one read for each of its vectors."""
         if self.pick is None:
-            return self.multiply(_linear_piece(*self.whole.shape), signal, bias)
-        return self.multiply(Piece.of(self.pick(outline(self.whole)), (), [0], [1]), signal, bias)
+            return self.multiply(_linear_piece(*self.whole.shape), signal, bias, None)
+        return self.multiply(
+            Piece.of(self.pick(outline(self.whole)), (), [0], [1]), signal, bias, None
+        )
 
     @eager_when_compiling
     def convolved(self, signal: Tensor, convolve: Convolve, bias: Tensor | None) -> Tensor:
@@ -56,7 +71,9 @@ class TiledMatrix(NamedTuple):
             )
         places = _places(convolve, window, signal.shape[-len(window) :], signal.device)
         pixels = F.pad(signal.flatten(-len(window)).mT, (0, 0, 1, 0))  # Number 0 is the padding.
-        out = self.multiply(piece, pixels, bias, places).movedim(-1, -1 - len(window))
+        asked = (pixels.shape[-2] - 1) / places.shape[:-1].numel() if convolve.transposed else 1.0
+        out = self.multiply(piece, pixels, bias, Patches(places, asked))
+        out = out.movedim(-1, -1 - len(window))
         return out.contiguous() if signal.is_contiguous() else out
 
 

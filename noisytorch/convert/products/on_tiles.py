@@ -99,12 +99,12 @@ def _einsum(
     piece = Piece.of(view, *roles, origin=origin)
     x = arranged(signal, other, rows + groups + inputs).reshape(count(rows), count(groups + inputs))
     if starts is None or not len(x):
-        out = matrix.multiply(piece, x, None)
+        out = matrix.multiply(piece, x, None, None)
     else:
         starts, order = arranged(starts, own, rows).flatten().sort(stable=True)
         firsts, counts = (part.tolist() for part in starts.unique_consecutive(return_counts=True))
         parts = [
-            matrix.multiply(piece._replace(offset=piece.offset + first), part, None)
+            matrix.multiply(piece._replace(offset=piece.offset + first), part, None, None)
             for first, part in zip(firsts, x[order].split(counts), strict=True)
         ]
         out = torch.cat(parts)[order.argsort()]

@@ -19,13 +19,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from noisytorch.convert.layers.matrix import Read
+from noisytorch.devices.cells.charges import COMPENSATION
 from noisytorch.devices.cells.holding import is_plain
 from noisytorch.devices.tiles.held import Tiles
-from noisytorch.devices.tiles.reading import sensed
+from noisytorch.devices.tiles.reading import Drive, Watched, sensed
 from noisytorch.noise.chip import ChipDraws, Streams
-from noisytorch.noise.settings import Range
+from noisytorch.noise.signal_range import Range
 
-COMPENSATION = "drift compensation"  # The kind of the draws of these reads.
 _STEPS = 12  # Of the converter, that full weights must span. In the standard tile, one spans 12.7.
 
 
@@ -50,9 +50,12 @@ def _mean_magnitude(tiles: Tiles, draws: ChipDraws, per: str) -> Tensor:
     reads = tuple(Read(kind, _by_read(std, rows) if std.ndim else std) for kind, std in tiles.reads)
     results = sensed(
         replace(tiles, values=values, reads=reads),
-        _signs(rows, values),
-        sums,
-        lambda _, size, like: draws.normals(like.new_empty(size))(COMPENSATION, next(numbers), per),
+        Drive(_signs(rows, values), sums, sums.new_ones(())),
+        Watched(
+            lambda _, size, like: draws.normals(like.new_empty(size))(
+                COMPENSATION, next(numbers), per
+            )
+        ),
     )
     return results.abs().reshape(*tiles.values.shape[:2], -1).mean(-1)
 
@@ -72,8 +75,7 @@ def _signs(rows: int, like: Tensor) -> Tensor:
 
 def _additive_level(tiles: Tiles) -> float | None:
     """Return the std of the tile's law, if that is nothing but additive Gaussian noise."""
-    law = tiles.crossbar.noise
-    levels = law.gaussian_levels(tiles.output_range) if law else (0.0,)
+    levels = tiles.crossbar.gaussian_levels(tiles.output_range)
     return levels[0] if levels and not any(levels[1:]) else None
 
 

@@ -6,6 +6,7 @@ from noisytorch._checks import check_bits, check_count, check_level
 from noisytorch._display import without_defaults
 from noisytorch.devices.cells.model import CellModel, check_cells, check_siemens
 from noisytorch.devices.cells.pcm import PCM
+from noisytorch.devices.tiles.stage import SUMS, check_stages, unscaled
 from noisytorch.noise.law import NoiseLaw, check_noise
 from noisytorch.noise.laws.gaussian import Noise
 
@@ -62,6 +63,7 @@ class Crossbar:
         weight_bits: Weights are rounded to this many bits, of which one is the sign.
         slices: The number of cells that share those bits, each on a tile of its own.
         copies: The number of times that each tile is built. Their outputs are averaged.
+        stages: Further steps of a read, each a `TileStage` of your own.
     """
 
     cells: CellModel | None = None
@@ -78,6 +80,7 @@ class Crossbar:
     weight_bits: int | None = None
     slices: int = 1
     copies: int = 1
+    stages: tuple[NoiseLaw, ...] = ()
 
     def __post_init__(self) -> None:
         own = vars(self)
@@ -90,6 +93,7 @@ class Crossbar:
             check_cells("cells", self.cells)
         if self.noise is not None:
             check_noise(self.noise)
+        own["stages"] = check_stages(self.stages)
         if not isinstance(self.wires, Wires | None):
             raise TypeError(f"wires must be Wires(row, column, conductance), not {self.wires!r}.")
         if problem := self._problem():
@@ -98,13 +102,14 @@ class Crossbar:
     def _problem(self) -> str | None:
         if self.input_scaling not in ("sample", "fixed"):
             return f'input_scaling must be "sample" or "fixed", but is {self.input_scaling!r}.'
-        if self.noise and not self.noise.is_white:
-            return (
-                f"A tile has no time axis and no fixed errors of its outputs, which {self.noise!r} "
-                "needs. Put that law at sites, with add_noise."
-            )
-        if self.noise and self.noise.neuron_values:
-            return "A tile's noise must have one level for all outputs. Use add_noise for others."
+        for law in self.laws:
+            if not law.is_white:
+                return (
+                    f"A tile has no time axis and no fixed errors of its outputs, which {law!r} "
+                    "needs. Put that law at sites, with add_noise."
+                )
+            if law.neuron_values:
+                return "A tile's noise must have one level for all outputs. Else use add_noise."
         if self.output_range == 0:
             return "output_range must be above 0, or the tile would pass no signal."
         if self.slices > (self.weight_bits or 1):
@@ -149,12 +154,28 @@ class Crossbar:
             cells=self.cells and self.cells.scaled(factor),
             noise=self.noise and self.noise.scaled(factor),
             read_noise=self.read_noise * factor,
+            stages=tuple(stage.scaled(factor) for stage in self.stages),
         )
+
+    @property
+    def laws(self) -> list[NoiseLaw]:
+        """The law on the outputs and the further stages."""
+        return [law for law in (self.noise, *self.stages) if law is not None]
+
+    def stages_on(self, place: str) -> list[NoiseLaw]:
+        """Return the further stages that act on the "inputs" or on the "sums"."""
+        return [law for law in self.stages if unscaled(law).acts_on == place and not law.is_zero]
+
+    def gaussian_levels(self, output_range: float | None) -> tuple[float, ...] | None:
+        """Return the four levels of the law if it has the form of `Noise`, with no other stage."""
+        if self.stages:
+            return None
+        return self.noise.gaussian_levels(output_range) if self.noise else (0.0,) * 4
 
     @property
     def is_noisy(self) -> bool:
         """Whether the cells or the reads have any error."""
-        parts = (part for part in (self.cells, self.noise) if part is not None)
+        parts = (part for part in (self.cells, *self.laws) if part is not None)
         return bool(self.read_noise) or not all(part.is_zero for part in parts)
 
     @property
@@ -172,7 +193,8 @@ class Crossbar:
     @property
     def calibrates_outputs(self) -> bool:
         """Whether the outputs need a range that is not given."""
-        is_relative = self.noise is not None and self.noise.needs_full_scale
+        on_sums = [self.noise, *self.stages_on(SUMS)]
+        is_relative = any(law is not None and law.needs_full_scale for law in on_sums)
         return self.output_range is None and bool(self.output_bits or is_relative)
 
     @property

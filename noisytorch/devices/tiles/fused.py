@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from noisytorch.devices.tiles.held import TINY, Tiles
-from noisytorch.devices.tiles.reading import NEARLY, gaussian_response
+from noisytorch.devices.tiles.reading import NEARLY
 from noisytorch.noise.draws import draw_key
-from noisytorch.noise.settings import Range
+from noisytorch.noise.laws.gaussian_pass import gaussian_response
+from noisytorch.noise.signal_range import Range
 
 _NOTHING = np.empty(0, np.float32)
 _NO_PATCHES = np.empty((0, 0, 0), np.float32), np.empty((0, 0), np.int64)
@@ -70,7 +71,7 @@ def _kernel() -> tuple[Any, Any, int]:
 
 def _packed(tiles: Tiles) -> tuple[np.ndarray, ...]:
     crossbar, grid, mapping = tiles.crossbar, tiles.grid, tiles.mapping
-    noise = crossbar.noise.gaussian_levels(tiles.output_range) if crossbar.noise else (0.0,) * 4
+    noise = crossbar.gaussian_levels(tiles.output_range)
     if noise is None:
         return ()
     variances = _NO_PATCHES[0]
@@ -103,11 +104,11 @@ def _levels(
     output_bits: int | None,
     limit: float | None,
     read_noise: float,
-    noise: Any,
+    noise: tuple[float, ...],
 ) -> tuple[np.ndarray, np.ndarray]:
     inputs, outputs = Range(1.0, input_bits), Range(limit or 1, output_bits)
     own = inputs.step, inputs.origin, outputs.step, outputs.origin, limit or math.inf
-    law: Any = gaussian_response(noise).kernel_levels
+    law = gaussian_response(noise).kernel_levels
     return np.array([*own, TINY, read_noise, NEARLY], np.float32), law.numpy()[
         : None if any(noise) else 0
     ]

@@ -11,14 +11,18 @@ from noisytorch._compat import bare_apply, is_bare
 from noisytorch.devices.tiles.fused import read_fused
 from noisytorch.devices.tiles.held import Tiles
 from noisytorch.devices.tiles.mapping import mapped_inputs, unmapped_inputs
-from noisytorch.devices.tiles.reading import converted, sample_ranges
+from noisytorch.devices.tiles.reading import sample_ranges
 from noisytorch.noise.chip import Chip
 from noisytorch.noise.draws import draw_key
+from noisytorch.noise.laws.gaussian_pass import apply_noise, gaussian_response
+from noisytorch.noise.signal_range import Range
+
+_NO_KEY = torch.tensor(0, device="cpu")
 
 
 def has_fused_gradient(tiles: Tiles) -> bool:
     """Whether each weight has one cell, the law a slope of 1, and the outputs a set range."""
-    levels = tiles.crossbar.noise and tiles.crossbar.noise.gaussian_levels(tiles.output_range)
+    levels = tiles.crossbar.gaussian_levels(tiles.output_range)
     is_simple = tiles.grid.depth == 1 and tiles.output_factor is None
     return is_simple and not (levels and (levels[1] or levels[3]))
 
@@ -100,7 +104,8 @@ def _pulled(tiles: Tiles, signal: Tensor, grad: Tensor, trace: Any, needs: Any) 
         d_signal = unmapped_inputs(pulled.transpose(0, 1), mapping, grid)
         d_signal = d_signal * mapping.factor if mapping else d_signal
     if needs[1]:
-        driven = converted("input", scaled, 1.0, tiles.crossbar.input_bits, None).mul_(ranges)
+        converter = gaussian_response((0.0,) * 4, Range(1.0, tiles.crossbar.input_bits))
+        driven = apply_noise(scaled, converter, 1, True, _NO_KEY).mul_(ranges)
         d_weight = (felt.mT @ driven)[:, : grid.outputs]
         d_weight = unmapped_inputs(d_weight.transpose(0, 1), mapping, grid)
         if mapping is not None:

@@ -20,7 +20,7 @@ from noisytorch.devices.tiles.wires import estimated, losses, through_wires
 from noisytorch.noise.chip import ChipDraws
 from noisytorch.noise.constants import constant_like
 from noisytorch.noise.learned import factor_of
-from noisytorch.noise.settings import Range
+from noisytorch.noise.signal_range import Range
 
 _LEFT_BY_WIRES, _MOST_ROUNDS = 1e-3, 12
 _LARGE = 2**16

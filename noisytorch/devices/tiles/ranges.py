@@ -35,15 +35,15 @@ def calibrated(sample: InputSample, crossbar: Crossbar, mapping: Mapping | None)
 
 def peak_setup(sample: InputSample, crossbar: Crossbar, mapping: Mapping | None = None) -> Setup:
     """Return ranges at which nothing in the sample clips."""
-    rows, grid, setup = sample.rows()[0], Grid.of(sample.placed.shape, crossbar), Setup(mapping)
+    rows, grid, setup = sample.rows()[0], Grid.of(sample.matrix.shape, crossbar), Setup(mapping)
     if crossbar.input_scaling == "fixed":
         seen = sample.peaks[None] if mapping is None else rows
         peaks = mapped_inputs(seen, mapping and mapping.like(seen), grid).abs().amax((1, 2, 3))
         peaks = torch.where(peaks > 0, peaks, peaks.max())
         setup = replace(setup, input_ranges=torch.where(peaks > 0, peaks, 1.0).cpu())
     if crossbar.calibrates_outputs:
-        weight, exact = sample.placed.weight.detach(), replace(crossbar, cells=None, wires=None)
-        tiles = program_tiles(weight, exact, setup, 0.0, sample.placed.draws())
+        weight, exact = sample.matrix.weight.detach(), replace(crossbar, cells=None, wires=None)
+        tiles = program_tiles(weight, exact, setup, 0.0, sample.matrix.draws())
         peak = max(float(drive(tiles, part.to(weight))[1].abs().max()) for part in rows.split(128))
         setup = replace(setup, output_range=peak or math.sqrt(grid.rows))
     return setup
@@ -68,10 +68,10 @@ class Trial:
     """
 
     def __init__(self, sample: InputSample, crossbar: Crossbar, mapping: Mapping | None) -> None:
-        placed, grid = sample.placed, Grid.of(sample.placed.shape, crossbar)
+        matrix, grid = sample.matrix, Grid.of(sample.matrix.shape, crossbar)
         rows, self._importance = (part.cpu() for part in sample.rows(_TRIAL_ROWS))
         columns, felt = _tried_columns(sample.felt.cpu(), grid.across)
-        weight = placed.weight.detach()[:, columns].to("cpu", torch.float32)
+        weight = matrix.weight.detach()[:, columns].to("cpu", torch.float32)
         grid = grid._replace(outputs=weight.shape[1], across=1, columns=weight.shape[1])
         # Each band becomes a group of its own, which keeps its error apart.
         self._repeats = max(1, min(16, _FEWEST_CELLS // weight.numel()))
@@ -82,7 +82,7 @@ class Trial:
         self._felt = felt.repeat_interleave(grid.down, 0).repeat(self._repeats, 1)
         plain = torch.ones(self._signal.shape[1:], device="cpu")
         self._as_it_is = mapping and Mapping(0 * plain, plain, False, mapping.undoes_wires)
-        self._crossbar, self._age = crossbar, placed.array.chip.state.get().age.seconds
+        self._crossbar, self._age = crossbar, matrix.array.chip.state.get().age.seconds
         self._floor = _ROUNDING * self._weighed(self._ideal)
         self.setup = peak_setup(sample, crossbar, mapping)
         self._tiles = self._programmed(None)

@@ -1,7 +1,13 @@
-"""One read of a matrix's tiles, stage by stage, in plain torch. The kernel is tested against it."""
+"""One read of a matrix's tiles, stage by stage, in plain torch. The kernel is tested against it.
+
+The inputs are scaled, clipped and rounded, and then drive the rows. Each column's sum gets read
+noise and the law, and is clipped and rounded in turn. A design's own stages come after the input
+converter, or before the output converter.
+"""
 
 import functools
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,74 +15,62 @@ from torch import Tensor
 from noisytorch._compat import is_bare
 from noisytorch.devices.tiles.held import TINY, Tiles
 from noisytorch.devices.tiles.mapping import mapped_inputs
-from noisytorch.noise.draws import White, draw_key, fresh, fresh_normals
-from noisytorch.noise.draws import normals as keyed_normals
+from noisytorch.devices.tiles.stage import INPUTS, SUMS, stage_name
+from noisytorch.noise.draws import White, draw_key, normals
 from noisytorch.noise.error_model import safe_root
-from noisytorch.noise.law import Ask, Draw, NoiseLaw
-from noisytorch.noise.laws.gaussian import KINDS, Noise
-from noisytorch.noise.laws.gaussian_pass import apply_noise
-from noisytorch.noise.response import Knob, Response, is_proportional
-from noisytorch.noise.settings import Range, Redundancy
+from noisytorch.noise.law import Ask, TileView
+from noisytorch.noise.law_stage import LawStage
+from noisytorch.noise.laws.gaussian_pass import kernel_normals
+from noisytorch.noise.signal_range import Clipping, Range, Rounding
+from noisytorch.noise.stage import (
+    Context,
+    Normals,
+    ReadNoise,
+    RunStage,
+    Stage,
+    as_normals,
+    new_normals,
+    run_stages,
+)
 
 NEARLY = 1 - 1e-6  # Half of the top level is a tie, which float errors must not decide.
 READ_NOISE = "read noise"
 _READ_STREAM = 2  # Streams 0 and 1 are those of the law.
-_NO_KEY = torch.tensor(0, device="cpu")
+
+
+class Watched(NamedTuple):
+    """How an analysis takes part in a read: it gives the draws, and may run each stage itself."""
+
+    white: White
+    run: RunStage | None = None
+
+
+class Drive(NamedTuple):
+    """The read that counts, before any noise on its sums.
+
+    Attributes:
+        inputs: What drives the rows, shaped (bands, 1 or tiles, count, rows).
+        sums: Shaped (bands, tiles, count, columns).
+        ranges: What the inputs were divided by.
+    """
+
+    inputs: Tensor
+    sums: Tensor
+    ranges: Tensor
 
 
 def read_tiles(
-    tiles: Tiles,
-    signal: Tensor,
-    normals: White | None = None,
-    knob: Knob | None = None,
-    key: Tensor | None = None,
+    tiles: Tiles, signal: Tensor, watched: Watched | None = None, key: Tensor | None = None
 ) -> Tensor:
     """Take a signal shaped (count, groups, inputs) to (count, all outputs).
 
-    The stages that a knob sees are "input clipping", "input rounding", "output clipping" and
-    "output rounding", and "noise" for all that the law does. Without `normals`, the draws are
-    those of the kernel, so that a checkpoint can replay one form with the other, and the gradient
-    takes the read noise and each sample's range as constants.
+    Unless it is watched, the draws are those that the kernel makes from `key`, so that a checkpoint
+    can replay one form with the other. The gradient then takes the read noise and each sample's
+    range as constants.
     """
-    driven, sums, ranges = drive(tiles, signal, knob, normals is not None)
-    out = digital_sum(tiles, sensed(tiles, driven, sums, normals, knob, key, ranges), ranges)
+    driven = drive(tiles, signal, watched)
+    out = digital_sum(tiles, sensed(tiles, driven, watched, key), driven.ranges)
     return out if tiles.bias is None else out + tiles.bias
-
-
-def sensed(
-    tiles: Tiles,
-    driven: Tensor,
-    sums: Tensor,
-    normals: White | None,
-    knob: Knob | None = None,
-    key: Tensor | None = None,
-    ranges: Tensor | None = None,
-) -> Tensor:
-    """Return what the output converters give for the noise-free sums of `drive`."""
-    crossbar = tiles.crossbar
-    if normals is None:
-        key = draw_key() if key is None and sums.is_cpu else key
-        if variances := read_variances(tiles, driven.detach()):
-            spread = functools.reduce(torch.add, variances.values()).detach().sqrt()
-            if ranges is not None and ranges.requires_grad:
-                spread = spread * (ranges.detach() / ranges)
-            draws = (
-                fresh_normals
-                if key is None
-                else functools.partial(keyed_normals, key, _READ_STREAM)
-            )
-            sums = sums.addcmul(spread, draws(sums.shape, sums))
-    else:
-        for kind, variance in read_variances(tiles, driven).items():
-            sums = sums.addcmul(safe_root(variance), normals(kind, sums.shape, sums))
-    if crossbar.noise is not None and not crossbar.noise.is_zero:
-        noisy = with_law(crossbar.noise, tiles, driven, sums, normals, key)
-        sums = noisy if knob is None else knob("noise", sums, noisy)
-    if tiles.output_range:
-        design, factor = (tiles.output_range, crossbar.output_bits, knob), tiles.output_factor
-        sums = converted("output", sums if factor is None else sums / factor, *design)
-        sums = sums if factor is None else sums * factor
-    return sums
 
 
 def digital_sum(tiles: Tiles, results: Tensor, ranges: Tensor) -> Tensor:
@@ -86,32 +80,48 @@ def digital_sum(tiles: Tiles, results: Tensor, ranges: Tensor) -> Tensor:
     return tiles.grid.summed(results * ranges * tiles.scales)
 
 
-def drive(
-    tiles: Tiles, signal: Tensor, knob: Knob | None = None, is_exact: bool = False
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the inputs of the read that counts, its noise-free sums, and the inputs' ranges."""
-    inputs, bits = mapped_inputs(signal, tiles.mapping, tiles.grid), tiles.crossbar.input_bits
+def input_converter(tiles: Tiles) -> list[Stage]:
+    """Return its stages. A sample's own range never clips."""
+    limits = Range(1.0, tiles.crossbar.input_bits)
+    stages: list[Stage] = [] if tiles.input_ranges is None else [Clipping("input clipping", limits)]
+    return [*stages, Rounding("input rounding", limits, True)] if limits.bits else stages
+
+
+def drive(tiles: Tiles, signal: Tensor, watched: Watched | None = None) -> Drive:
+    """Scale the inputs, and pass them through their stages and through the cells."""
+    inputs, converter = mapped_inputs(signal, tiles.mapping, tiles.grid), input_converter(tiles)
+    own = [LawStage(law, 1.0, name=stage_name(law)) for law in tiles.crossbar.stages_on(INPUTS)]
+
+    def read_at(ranges: Tensor, is_trial: bool = False) -> Drive:
+        context = Context(
+            (-1,), 1.0, to_result=lambda e: digital_sum(tiles, e @ tiles.values, ranges)
+        )
+        draws, run = (
+            (as_normals(watched.white), watched.run)
+            if watched and not is_trial
+            else (new_normals, None)
+        )
+        driven = run_stages(converter, inputs / ranges, context, draws, run)
+        if own and not is_trial:  # Each tile has drivers of its own.
+            driven = driven.expand(-1, tiles.values.shape[1], -1, -1)
+            driven = run_stages(own, driven, context, draws, run)
+        return Drive(driven, driven @ tiles.values, ranges)
+
     if tiles.input_ranges is not None:
-        driven = converted("input", inputs / tiles.input_ranges, 1.0, bits, knob)
-        return driven, driven @ tiles.values, tiles.input_ranges
-
-    def read_at(ranges: Tensor, knob: Knob | None) -> tuple[Tensor, Tensor, Tensor]:
-        driven = converted("input", inputs / ranges, 1.0, bits, knob) if bits else inputs / ranges
-        return driven, driven @ tiles.values, ranges
-
-    ranges = sample_ranges(inputs if is_exact else inputs.detach())
+        return read_at(tiles.input_ranges)
+    ranges = sample_ranges(inputs if watched else inputs.detach())
     if not tiles.output_range:
-        return read_at(ranges, knob)
-    first = _, sums, _ = read_at(ranges, None)
-    excess = sums.detach().abs().amax(-1, keepdim=True) / tiles.output_range
+        return read_at(ranges)
+    first = read_at(ranges, is_trial=True)
+    excess = first.sums.detach().abs().amax(-1, keepdim=True) / tiles.output_range
     if (factor := tiles.output_factor) is not None:
         excess = excess / factor.detach()
-    if knob is None and is_bare(excess) and not (excess > 1).any():
+    if not (watched or own) and is_bare(excess) and not (excess > 1).any():
         return first
     halved = excess.log2().ceil().clamp(0, tiles.crossbar.most_halvings).exp2() * NEARLY
     if factor is not None:  # A narrower range halves more often, which its gradient must see.
         halved = halved * (factor.detach() / factor)
-    return read_at(ranges * halved.clamp(min=1), knob)
+    return read_at(ranges * halved.clamp(min=1))
 
 
 def sample_ranges(inputs: Tensor) -> Tensor:
@@ -120,59 +130,56 @@ def sample_ranges(inputs: Tensor) -> Tensor:
     return peaks.masked_fill(peaks == 0, TINY)
 
 
-def converted(
-    side: str, signal: Tensor, limit: float, bits: int | None, knob: Knob | None
+def sensed(
+    tiles: Tiles, driven: Drive, watched: Watched | None = None, key: Tensor | None = None
 ) -> Tensor:
-    """Clip and round at the "input" or the "output" side."""
-    response = gaussian_response((0.0,) * 4, limit, bits)
-    if knob is None:
-        return apply_noise(signal, response, 1, key=_NO_KEY)
-    return response(signal, (-1,), knob=lambda stage, *values: knob(f"{side} {stage}", *values))
+    """Pass the sums through their stages, and return what the output converters give."""
+    crossbar, limit = tiles.crossbar, tiles.output_range or None
+    to_result = functools.partial(digital_sum, tiles, ranges=driven.ranges)
+    context = Context(
+        (-1,), limit, tiles.output_factor, TileView(driven.inputs, tiles.values), to_result
+    )
+    stages = _read_noise(tiles, driven, apart=watched is not None)
+    law = LawStage(crossbar.noise, limit) if crossbar.noise and not crossbar.noise.is_zero else None
+    stages += [law] if law else []
+    stages += [LawStage(own, limit, name=stage_name(own)) for own in crossbar.stages_on(SUMS)]
+    if limit:
+        limits = Range(limit, crossbar.output_bits)
+        stages.append(Clipping("output clipping", limits))
+        stages += [Rounding("output rounding", limits, True)] if limits.bits else []
+    if watched:
+        return run_stages(stages, driven.sums, context, as_normals(watched.white), watched.run)
+    if not driven.sums.is_cpu or crossbar.gaussian_levels(limit) is None:
+        return run_stages(stages, driven.sums, context)
+    draws = _kernel_draws(law, draw_key() if key is None else key, context)
+    return run_stages(stages, driven.sums, context, draws)
 
 
-@functools.lru_cache(maxsize=4096)
-def gaussian_response(
-    levels: tuple[float, ...], limit: float | None = None, bits: int | None = None
-) -> Response:
-    """Return a site's response, whose kernel serves a tile's law and its converters too."""
-    law = Noise(**dict(zip(KINDS, levels, strict=True)))  # type: ignore[arg-type]
-    return Response(law, Range(limit, bits) if limit else None, Redundancy())
+def _read_noise(tiles: Tiles, driven: Drive, apart: bool) -> list[Stage]:
+    """Return a stage for each kind, the cells' and the tile's, or else one for them all."""
+    if not ((level := tiles.crossbar.read_noise) or tiles.reads):
+        return []
+    power = (driven.inputs if apart else driven.inputs.detach()).square()
+    variances = [
+        (kind, power @ std.square() if std.ndim else power.sum(-1, keepdim=True) * std**2)
+        for kind, std in tiles.reads
+    ]
+    variances += [(READ_NOISE, level**2 * (power @ tiles.values.detach().abs()))] if level else []
+    if apart:
+        return [ReadNoise(kind, safe_root(variance)) for kind, variance in variances]
+    std = functools.reduce(torch.add, [variance for _, variance in variances]).detach().sqrt()
+    ranges = driven.ranges
+    return [
+        ReadNoise(READ_NOISE, std * (ranges.detach() / ranges) if ranges.requires_grad else std)
+    ]
 
 
-def read_variances(tiles: Tiles, driven: Tensor) -> dict[str, Tensor]:
-    """Return the variance of each kind of read noise, the cells' and the tile's."""
-    level = tiles.crossbar.read_noise
-    variances: dict[str, Tensor] = {}
-    power = driven.square() if level or tiles.reads else driven
-    for kind, spread in tiles.reads:
-        own = power @ spread.square() if spread.ndim else power.sum(-1, keepdim=True) * spread**2
-        variances[kind] = variances.get(kind, 0) + own
-    if level:
-        variances[READ_NOISE] = level**2 * (power @ tiles.values.detach().abs())
-    return variances
+def _kernel_draws(law: LawStage | None, key: Tensor, context: Context) -> Normals:
+    of_law = new_normals if law is None else kernel_normals(law, key, context)
 
+    def draw(ask: Ask, role: str, size: Sequence[int], like: Tensor) -> Tensor:
+        if role == "read":
+            return normals(key, _READ_STREAM, size, like)
+        return of_law(ask, role, size, like)
 
-def with_law(
-    law: NoiseLaw,
-    tiles: Tiles,
-    driven: Tensor,
-    sums: Tensor,
-    normals: White | None,
-    key: Any = None,
-) -> Tensor:
-    """Return the sums with the law's noise."""
-    limit: Any = tiles.output_range
-    factor = tiles.output_factor if law.needs_full_scale else None
-    if normals is None and (levels := law.gaussian_levels(limit)) is not None:
-        if factor is None:
-            return apply_noise(sums, gaussian_response(levels), 1, key=key)
-        if is_proportional(law):
-            return apply_noise(sums / factor, gaussian_response(levels), 1, key=key) * factor
-
-    def draw(ask: Ask) -> Tensor:
-        size = (*sums.shape[:-1], 1) if ask.shared else sums.shape
-        return (normals or fresh)(ask.name, size, sums)
-
-    magnitude = functools.cache(lambda: driven.abs() @ tiles.values.abs())
-    limit = limit if factor is None else limit * factor
-    return law.checked(law.apply(sums, Draw(draw, sums, limit, magnitude)), sums)
+    return draw

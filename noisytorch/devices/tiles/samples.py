@@ -11,10 +11,14 @@ from torch import Tensor, nn
 from noisytorch._display import listing
 from noisytorch.convert.sites import intercepting, watching
 from noisytorch.convert.slots import Slot, slots
-from noisytorch.devices.tiles.array import Key, Placed, TileArray
+from noisytorch.devices.tiles.array import TileArray
+from noisytorch.devices.tiles.call import TileCall
 from noisytorch.devices.tiles.limits import check_size
+from noisytorch.devices.tiles.matrix import MatrixOnTiles
 from noisytorch.devices.tiles.programming import Setup
+from noisytorch.devices.tiles.state import Key
 from noisytorch.noise.draws import rank
+from noisytorch.noise.source import Call, Source
 from noisytorch.running.inputs import Arguments, NoTensorError, as_arguments
 from noisytorch.running.losses import Loss
 from noisytorch.running.ranks import gather, ranks
@@ -33,14 +37,14 @@ class InputSample:
     estimation of arbitrary subset sums".
 
     Attributes:
-        placed: The matrix.
+        matrix: The matrix.
         peaks: The largest magnitude of each input over all vectors, shaped (groups, inputs).
     """
 
-    def __init__(self, placed: Placed, keeps_rows: bool) -> None:
-        self.placed, self._most = placed, _ROWS + 1 if keeps_rows else 0
-        self.peaks = torch.zeros(placed.shape[::2], device=placed.whole.device)
-        self._felt = self.peaks.new_zeros(placed.shape[:2])
+    def __init__(self, matrix: MatrixOnTiles, keeps_rows: bool) -> None:
+        self.matrix, self._most = matrix, _ROWS + 1 if keeps_rows else 0
+        self.peaks = torch.zeros(matrix.shape[::2], device=matrix.whole.device)
+        self._felt = self.peaks.new_zeros(matrix.shape[:2])
         self._rows, self._ranks = self.peaks[None][:0], self.peaks.new_zeros(0, 2)
 
     def add(self, signal: Tensor, slope: Tensor | None, generator: torch.Generator) -> None:
@@ -92,7 +96,7 @@ def sample_inputs(
     model: nn.Module,
     inputs: Iterable[Any],
     chosen: list[Slot],
-    keeps_rows: Callable[[Placed], bool],
+    keeps_rows: Callable[[MatrixOnTiles], bool],
     shared: bool,
     loss: Loss | None = None,
 ) -> dict[Slot, list[InputSample]]:
@@ -100,19 +104,20 @@ def sample_inputs(
 
     With a loss, a backward pass shows how much each vector matters, where the model allows one.
     """
-    samples: dict[TileArray, dict[Key, InputSample]] = {slot.source: {} for slot in chosen}
+    samples: dict[Source, dict[Key, InputSample]] = {slot.source: {} for slot in chosen}
     generator, waiting = torch.Generator().manual_seed(0), []
 
-    def watch(array: TileArray, signal: Tensor, placed: Placed) -> Tensor:
-        out = placed.ideal(signal, placed.weight.detach())
-        if len(signal) and placed.key not in samples[array]:
-            samples[array][placed.key] = InputSample(placed, keeps_rows(placed))
+    def watch(call: Call) -> Tensor:
+        assert isinstance(call, TileCall)
+        array, signal, matrix, out = call.source, call.signal, call.matrix, call.ideal()
+        if len(signal) and matrix.key not in samples[array]:
+            samples[array][matrix.key] = InputSample(matrix, keeps_rows(matrix))
         if len(signal) and torch.is_grad_enabled():
             probe = out.new_zeros(()).expand_as(out).requires_grad_()
-            waiting.append((samples[array][placed.key], signal.detach().clone(), probe))
+            waiting.append((samples[array][matrix.key], signal.detach().clone(), probe))
             return out + probe
         if len(signal):
-            samples[array][placed.key].add(signal, None, generator)
+            samples[array][matrix.key].add(signal, None, generator)
         return out
 
     every = [slot.source for slot in slots(model)]
@@ -143,7 +148,7 @@ def sample_inputs(
     return found
 
 
-def _check_size(runner: Runner, samples: dict[TileArray, dict[Key, InputSample]]) -> None:
+def _check_size(runner: Runner, samples: dict[Source, dict[Key, InputSample]]) -> None:
     """Count the matrices that have run so far, with those of the tiles that stay as they are."""
     arrays = [source for source in runner.sources if isinstance(source, TileArray)]
     matrices = [(piece.shape, a.crossbar) for a in arrays for _, piece in samples.get(a, a.used)]
@@ -151,15 +156,15 @@ def _check_size(runner: Runner, samples: dict[TileArray, dict[Key, InputSample]]
 
 
 def in_parts(
-    runner: Runner, batches: Iterable[Arguments], arrays: Iterable[TileArray], loss: Loss
+    runner: Runner, batches: Iterable[Arguments], arrays: Iterable[Source], loss: Loss
 ) -> Iterator[Arguments]:
     """Split batches that are as large as the first, if a pass on that would keep too much."""
     values, axes, each = 0, None, 0
 
-    def count(_: TileArray, signal: Tensor, placed: Placed) -> Tensor:
+    def count(call: Call) -> Tensor:
         nonlocal values
-        out = placed.ideal(signal)
-        values += signal.numel() + out.numel()
+        out = call.ideal()
+        values += call.signal.numel() + out.numel()
         return out
 
     def run(arguments: Arguments) -> Tensor:
@@ -227,7 +232,7 @@ def agreed(setups: dict[Key, Setup]) -> dict[Key, Setup]:
 def _pool(found: dict[Slot, list[InputSample]]) -> None:
     """Merge in the samples of the other ranks, one layer at a time."""
     for samples in found.values() if ranks() > 1 else ():
-        own = {sample.placed.key: sample for sample in samples}
+        own = {sample.matrix.key: sample for sample in samples}
         for number, parts in enumerate(gather({key: s.parts() for key, s in own.items()})):
             for key in own.keys() & parts.keys() if number != rank() else ():
                 own[key].merge(*parts[key])

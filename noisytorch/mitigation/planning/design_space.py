@@ -13,8 +13,10 @@ from noisytorch.convert.scaling import active_sources
 from noisytorch.convert.sites import changed
 from noisytorch.convert.slots import Slot
 from noisytorch.convert.wrapper import wrapper_changes
-from noisytorch.devices.tiles.array import TileArray, TileState
+from noisytorch.devices.tiles.activity import TileActivity
+from noisytorch.devices.tiles.array import TileArray
 from noisytorch.devices.tiles.limits import check_size
+from noisytorch.devices.tiles.state import TileState
 from noisytorch.mitigation.neurons import count_neurons
 from noisytorch.mitigation.planning.held_out import Split
 from noisytorch.mitigation.planning.meters import Charge, Measurement, Meter
@@ -26,12 +28,14 @@ from noisytorch.mitigation.planning.tile_options import (
     pool_rounding,
     raise_small_losses,
 )
-from noisytorch.noise.settings import Redundancy
+from noisytorch.noise.prices import Prices
+from noisytorch.noise.redundancy import Redundancy
+from noisytorch.noise.site import SiteActivity
 from noisytorch.noise.site_state import SiteState
 from noisytorch.noise.timeline import Block, Setting
+from noisytorch.noise.work import Work
 from noisytorch.running.runner import evaluating
-from noisytorch.task.costing.prices import Prices
-from noisytorch.task.costing.work import Usage, Work
+from noisytorch.task.costing.usage import Usage
 
 _STANDS_OUT = 0.15  # The share of the loss from which rounding is known well enough.
 
@@ -87,7 +91,10 @@ class DesignSpace:
                 energy = _energy(slot, usage, prices) / count.neurons if usage and prices else 0.0
                 self.sites.append(SiteOptions(slot, count, charges.pop(slot, []), energy))
         if usage and prices:
-            for slot, use in usage.tiles.items():
+            on_tiles = {
+                slot: use for slot, use in usage.uses.items() if isinstance(use, TileActivity)
+            }
+            for slot, use in on_tiles.items():
                 self.tiles.append(TileOptions(slot, use, prices, charges.pop(slot, [])))
         raise_small_losses(self.tiles)
         self.layers: list[Layer] = [*self.tiles, *self.sites]
@@ -175,5 +182,6 @@ def _by_slot(charges: list[Charge]) -> dict[Slot | None, list[Charge]]:
 
 def _energy(slot: Slot, usage: Usage, prices: Prices) -> float:
     """Return the joules of one copy of a site's neurons, with their light."""
-    use = usage.sites[slot]
+    use = usage.uses[slot]
+    assert isinstance(use, SiteActivity)
     return prices.neuron * use.values + prices.photon * slot.source.noise.light * use.light

@@ -7,10 +7,11 @@ from noisytorch.convert.attach import Model
 from noisytorch.convert.shapes import Shapes, check_same_weights
 from noisytorch.convert.sites import noise_sites
 from noisytorch.convert.slots import slots
-from noisytorch.devices.tiles.array import TileArray, TileState
+from noisytorch.devices.tiles.array import TileArray
 from noisytorch.devices.tiles.crossbar import Crossbar
+from noisytorch.devices.tiles.state import TileState
 from noisytorch.mitigation.planning.resources import ENERGY, NEURONS, RESOURCES
-from noisytorch.noise.settings import Redundancy
+from noisytorch.noise.redundancy import Redundancy
 from noisytorch.running.reports import (
     Axes,
     ChipReport,

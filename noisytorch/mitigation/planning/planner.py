@@ -16,9 +16,9 @@ from noisytorch.mitigation.planning.held_out import split_inputs
 from noisytorch.mitigation.planning.meters import loss_meter, variance_meter
 from noisytorch.mitigation.planning.plan import MitigationPlan
 from noisytorch.mitigation.planning.resources import ENERGY, NEURONS, RESOURCES
+from noisytorch.noise.prices import Prices, check_prices
 from noisytorch.running.losses import Loss, LossChoice
 from noisytorch.snr.predict import check_rtol
-from noisytorch.task.costing.prices import Prices, check_prices
 
 _TARGETS = ("target_gain", "max_loss")  # The other goals are budgets.
 

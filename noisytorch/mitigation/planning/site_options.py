@@ -16,8 +16,8 @@ from noisytorch.mitigation.planning.options import Options
 from noisytorch.mitigation.planning.plan import SitePlan
 from noisytorch.mitigation.planning.resources import NEURONS, Resource, whole_part
 from noisytorch.noise.first_order import Neuron, shared_variance
-from noisytorch.noise.settings import Redundancy
-from noisytorch.task.costing.work import Work
+from noisytorch.noise.redundancy import Redundancy
+from noisytorch.noise.work import Work
 
 _MOST_SIMULATED = 255  # Extra neurons for each one, under a law whose copies are run one by one.
 _COUNTS = 4000  # Counts that are tried, over all sites.
@@ -44,7 +44,7 @@ class SiteOptions(Options[Redundancy]):
         site, like = slot.source, torch.ones(1, 1, dtype=torch.float64, device="cpu")
         self.slot, self.present, self._count, self._energy = slot, site.redundancy, count, energy
         self._level = self.present.pilot_level or best_pilot_level(slot, count)
-        self.most = math.inf if site.response.gaussian else _MOST_SIMULATED
+        self.most = math.inf if site.response.is_gaussian else _MOST_SIMULATED
         law, full_scale = site.response.law, site.response.full_scale
         neurons = (Neuron.at(law, level, full_scale, like) for level in (0.0, self._level, 1.0))
         self._ghost, self._pilot, one = (

@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from noisytorch.convert.slots import Slot
+from noisytorch.devices.tiles.activity import TileActivity
 from noisytorch.devices.tiles.crossbar import MOST_COPIES
 from noisytorch.mitigation.planning import knapsack
 from noisytorch.mitigation.planning.knapsack import Menu
@@ -15,8 +16,8 @@ from noisytorch.mitigation.planning.meters import Charge
 from noisytorch.mitigation.planning.options import Design, Options, as_design
 from noisytorch.mitigation.planning.plan import TileChoice, TilePlan
 from noisytorch.mitigation.planning.resources import Resource, whole_part
-from noisytorch.task.costing.prices import Prices
-from noisytorch.task.costing.work import TileUse, Work, digital_work
+from noisytorch.noise.prices import Prices
+from noisytorch.noise.work import Work, digital_work
 
 _SIDES = ("input", "output")
 _COPIES = (*range(1, 13), 14, 16, 20, 24, 32, 48, 64)
@@ -37,7 +38,9 @@ class TileOptions(Options[TileChoice]):
         rounding: For each side, a width of its converter and the loss that this causes.
     """
 
-    def __init__(self, slot: Slot, use: TileUse, prices: Prices, charges: list[Charge]) -> None:
+    def __init__(
+        self, slot: Slot, use: TileActivity, prices: Prices, charges: list[Charge]
+    ) -> None:
         self.slot, self.use, self._prices = slot, use, prices
         state = slot.source.state.own
         self.crossbar, self.present = state.crossbar, TileChoice.of(state)
@@ -85,7 +88,7 @@ class TileOptions(Options[TileChoice]):
     def work(self, choice: TileChoice) -> Work:
         if choice.digital:
             return digital_work(self.use.macs, self._prices)
-        return self.use.work(self.crossbar, self._prices, choice)
+        return self.use.work(self._prices, choice)
 
     def with_more(self, resource: Resource, fraction: float) -> TileChoice:
         now = self.present

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from noisytorch._checks import check_flag, check_level
-from noisytorch.noise.law import Ask, Draw, NoiseLaw, Spread
+from noisytorch.noise.law import Ask, Draw, FullScale, NoiseLaw, Spread, TileView
 from noisytorch.noise.levels import ComparedByValue, check_levels, fitted
 from noisytorch.noise.memory import as_setting, check_times, flicker_times
 
@@ -116,7 +116,9 @@ class Noise(ComparedByValue, NoiseLaw):
     def gaussian_levels(self, full_scale: Any) -> tuple[Any, ...] | None:
         return None if self.correlation_time or self.neuron_values else self._levels(full_scale)
 
-    def spreads(self, signal: Tensor, full_scale: Any) -> list[Spread]:
+    def spreads(
+        self, signal: Tensor, full_scale: FullScale, tile: TileView | None = None
+    ) -> list[Spread]:
         found = []
         for kind, level in zip(KINDS, self._levels(full_scale, signal), strict=True):
             shape = signal if "multiplicative" in kind else None

@@ -19,9 +19,12 @@ from noisytorch._compat import (
 )
 from noisytorch.noise.draws import LIBRARY, draw_key, normals
 from noisytorch.noise.law import Ask
+from noisytorch.noise.law_stage import LawStage
 from noisytorch.noise.laws.gaussian import KINDS, Noise
+from noisytorch.noise.redundancy import Redundancy
 from noisytorch.noise.response import Response
-from noisytorch.noise.settings import Range, Redundancy
+from noisytorch.noise.signal_range import Range
+from noisytorch.noise.stage import Context, Normals, run_stages
 
 KERNEL_DTYPES = {torch.float32: np.empty(0, np.float32), torch.float64: np.empty(0, np.float64)}
 
@@ -40,9 +43,7 @@ def apply_noise(
     """
     if signal.dtype not in KERNEL_DTYPES:
         return apply_noise(signal.float(), response, trailing, True, key).to(signal.dtype)
-    levels: Any = response.kernel_levels
-    if not signal.is_cpu:
-        return response(signal, range(-trailing, 0))
+    levels = response.kernel_levels
     key = draw_key() if key is None else key
     if not is_bare(signal):
         if (out := _whole_batch(signal, response, key, trailing, overwrite)) is not None:
@@ -61,25 +62,42 @@ def apply_noise(
     return run_kernel(signal, levels, key, trailing, None, signal)
 
 
-def plain_noise(signal: Tensor, response: Response, key: Tensor, trailing: int) -> Tensor:
-    """Run the site's stages on the draws that the kernel would make from `key`."""
-    assert response.gaussian is not None
-    additive, multiplicative, _, gain = response.gaussian
-    rows = (*signal.shape[: signal.ndim - trailing], *(1,) * trailing)
-    of_layer = normals(key, 1, (*rows, 4), signal).unbind(-1)
-    own = dict.fromkeys(KINDS[:2], normals(key, 0, signal.shape, signal))
-    if additive and multiplicative:  # Given the layer's draws, the two are one Gaussian.
-        ratio = signal.clamp(-response.limit, response.limit) * (multiplicative / additive)
-        ratio = ratio * (1 + gain * of_layer[0])
-        share = own["additive"] * (1 + ratio**2).rsqrt()
-        own = {"additive": share, "multiplicative": share * ratio}
+def plain_noise(
+    signal: Tensor, response: Response, key: Tensor, trailing: int, factor: Tensor | None = None
+) -> Tensor:
+    """Run the site's stages on the kernel's draws. `factor` multiplies the range."""
+    context = Context(range(-trailing, 0), response.full_scale, factor)
+    draws = kernel_normals(response.law_stage, key, context)
+    return run_stages(response.stages, signal, context, draws)
 
-    def draw(ask: Ask, role: str, size: Sequence[int], like: Tensor) -> Tensor:
-        if role in ("layer", "pilot"):
-            return of_layer[2 * (role == "pilot") + ask.kind.endswith("additive")]
-        return own[ask.kind] if role == "neuron" else -of_layer[1]
 
-    return response(signal, range(-trailing, 0), draw)
+def kernel_normals(stage: LawStage, key: Tensor, context: Context) -> Normals:
+    """Return the draws that the kernel makes from `key`, for neurons in the last dimensions."""
+    made: dict[str, Tensor] = {}
+
+    def draw(ask: Ask, role: str, size: Sequence[int], signal: Tensor) -> Tensor:
+        if not made:
+            assert stage.levels is not None
+            (additive, multiplicative, _, gain), trailing = stage.levels, len(context.dims)
+            rows = (*signal.shape[: signal.ndim - trailing], *(1,) * trailing)
+            made["additive"] = made["multiplicative"] = normals(key, 0, signal.shape, signal)
+            if any(stage.levels[2:]) or stage.redundancy.pilots:
+                made["layer"] = normals(key, 1, (*rows, 4), signal)
+            if additive and multiplicative:  # Given the layer's draws, the two are one Gaussian.
+                level = context.stretched(additive) if stage.law.needs_full_scale else additive
+                ratio = signal * (multiplicative / level)
+                ratio = ratio * (1 + gain * made["layer"][..., 0]) if gain else ratio
+                made["additive"] = made["additive"] * (1 + ratio**2).rsqrt()
+                made["multiplicative"] = made["additive"] * ratio
+        if role == "neuron":
+            return made[ask.kind]
+        if "layer" not in made:  # Ghosts cancel this draw exactly.
+            return signal.new_zeros(size)
+        if role == "ghost":
+            return -made["layer"][..., 1]
+        return made["layer"][..., 2 * (role == "pilot") + ask.kind.endswith("additive")]
+
+    return draw
 
 
 def _whole_batch(
@@ -89,7 +107,7 @@ def _whole_batch(
     passes = None if torch.is_grad_enabled() else sole_vmap()
     if passes is None or not passes.size or (response.noisy and not passes.is_batched(key)):
         return None
-    levels: Any = response.kernel_levels
+    levels = response.kernel_levels
     with without_function_modes(), passes.stepped_out():
         values, key = passes.unwrapped(signal, 0), passes.unwrapped(key, 0)[0]
         if not is_bare(values):
@@ -164,11 +182,21 @@ def _pull_back(grad: Tensor, signal: Tensor, levels: Tensor, key: Tensor, traili
         return grad * torch.autograd.grad(total, signal, create_graph=again)[0]
 
 
+@functools.lru_cache(maxsize=4096)
+def gaussian_response(levels: tuple[float, ...], limits: Range | None = None) -> Response:
+    """Return the response of `Noise` with four levels, and no extra neurons."""
+    return Response(_noise_of(levels), limits, Redundancy())
+
+
+def _noise_of(levels: Sequence[float]) -> Noise:
+    return Noise(**dict(zip(KINDS, levels, strict=True)), relative=False)
+
+
 def _response_of(levels: Tensor) -> Response:
     limit, _, _, *own, bits, copies, ghosts, pilots, level = levels.tolist()[8:]
     more = Redundancy(copies=int(copies), ghosts=int(ghosts), pilots=int(pilots), pilot_level=level)
     signal_range = Range(limit, int(bits) or None) if limit < math.inf else None
-    return Response(Noise(**dict(zip(KINDS, own, strict=True))), signal_range, more)
+    return Response(_noise_of(own), signal_range, more)
 
 
 class _Noise(torch.autograd.Function):

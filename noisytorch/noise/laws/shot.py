@@ -2,14 +2,13 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from noisytorch._checks import as_float, check_level
 from noisytorch.noise.error_model import safe_root
-from noisytorch.noise.law import Draw, NoiseLaw, Spread
+from noisytorch.noise.law import Draw, FullScale, NoiseLaw, Spread, TileView
 from noisytorch.noise.laws.counting import counted
 
 _DIMMEST = 0.5  # Photons, below which the gradient takes the noise's size as constant.
@@ -61,8 +60,11 @@ class ShotNoise(NoiseLaw):
             smooth = smooth + safe_root(light / self.photons) * (normals - normals.detach())
         return out + (smooth - smooth.detach())
 
-    def spreads(self, signal: Tensor, full_scale: Any) -> list[Spread]:
-        return [Spread("shot", False, self.photons**-0.5, safe_root(signal.abs()))]
+    def spreads(
+        self, signal: Tensor, full_scale: FullScale, tile: TileView | None = None
+    ) -> list[Spread]:
+        light = signal.abs() if tile is None else tile.magnitude()
+        return [Spread("shot", False, self.photons**-0.5, safe_root(light))]
 
     @property
     def is_zero(self) -> bool:

@@ -145,10 +145,10 @@ class _Path:
             index = self._index.get(term, -1)  # Noise may route to a site that the trace missed.
             return function(index, (zlib.crc32(repr(term).encode()) << 24) + calls[term], *rest)
 
-        def knob(term: Term, before: Tensor, after: Tensor) -> Tensor:
-            return before + numbered(rounding, term, after - before) if term.is_rounding else after
+        def rounded(term: Term, before: Tensor, after: Tensor) -> Tensor:
+            return before + numbered(rounding, term, after - before)
 
-        out = self._sampler.run_on(lambda *a: numbered(draw, *a), knob)
+        out = self._sampler.run_on(lambda *a: numbered(draw, *a), rounded)
         out = out.clone()
         self._sampler.runner.rewind()
         return out

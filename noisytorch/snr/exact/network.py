@@ -10,12 +10,11 @@ from torch import Tensor
 
 from noisytorch.convert.sites import intercepting
 from noisytorch.noise.complex_signals import on_parts
-from noisytorch.noise.drawing import Drawing
-from noisytorch.noise.laws.gaussian import KINDS
 from noisytorch.noise.precision import as_double
-from noisytorch.noise.site import NeuronNoise
+from noisytorch.noise.source import Observer, Source
+from noisytorch.noise.stage import Context, Normals, Stage
 from noisytorch.snr.backward import pull_back
-from noisytorch.snr.given_draws import GivenDraws, Term
+from noisytorch.snr.given_draws import Term
 from noisytorch.snr.sample_groups import (
     MixedGroups,
     SampleGroups,
@@ -73,47 +72,54 @@ class Node:
     matrix: Tensor
 
 
-def trace_calls(sampler: Sampler) -> list[Call]:
-    """Run once without noise. Return the calls that the output depends on, and last the output."""
-    given = GivenDraws(sampler.slots, sampler.chips == "many")
-    names = given.names
-    calls: dict[Tensor, Call] = {}
+class _Cutter(Observer):
+    """Runs a pass with no noise, and cuts autograd's graph wherever noise would enter."""
 
-    def node(signal: Tensor, variance: float = 0.0, term: Term | None = None) -> Tensor:
-        leaf, terms = signal.detach().requires_grad_(), (term,) if term else ()
-        calls[leaf] = Call(signal.clone(), leaf, 1, (variance, 0.0, 0.0, 0.0), terms)
+    def __init__(self, sampler: Sampler) -> None:
+        super().__init__()
+        self.names = {slot.source: slot.name for slot in sampler.slots}
+        self.calls: dict[Tensor, Call] = {}
+        self._many_chips = sampler.chips == "many"
+
+    def _node(self, signal: Tensor, variance: float = 0.0, *terms: Term) -> Tensor:
+        leaf = signal.detach().requires_grad_()
+        self.calls[leaf] = Call(signal.clone(), leaf, 1, (variance, 0.0, 0.0, 0.0), terms)
         return leaf.clone()
 
-    def drawing(site: NeuronNoise, signal: Tensor) -> Drawing:
-        """Any other linear law is part of the matrices, and each of its draws is a node."""
+    def white(self, source: Source, kind: str, size: Sequence[int], like: Tensor) -> Tensor:
+        return self._node(like.new_zeros(size), 1.0, Term(self.names[source], kind))
 
-        def white(kind: str, size: Sequence[int], like: Tensor) -> Tensor:
-            return node(like.new_zeros(size), 1.0, Term(names[site], kind))
+    def renew(self, source: Source, kind: str, kept: Tensor, spread: float) -> Tensor:
+        return self._node(kept, spread**2, Term(self.names[source], kind))
 
-        made = given.drawing(site, signal, white)
-        made.renew = lambda kind, kept, spread: node(kept, spread**2, Term(names[site], kind))
-        return made
+    def has_new_chip(self, source: Source) -> bool:
+        return self._many_chips
 
-    def cut(source: Any, signal: Tensor, matrix: Any = None) -> Any:
-        if not isinstance(source, NeuronNoise):  # Tiles get here only where no noise meets them.
-            return matrix.read(signal) if source.is_tiled else source.on_chip(signal, matrix)
-        if not source.response.noisy:
-            return source.perturb(signal)
-        if signal.ndim == 0:
-            return cut(source, signal[None])[0]
-        dims = source.dims(signal.shape)
-        if not source.response.has_closed_form(signal):
-            out = source.response(signal, dims, drawing(source, signal))
-            return on_parts(node, out) if out.requires_grad else out
-        last = tuple(range(-len(dims), 0))
-        # Only a signal that no noise has reached is clipped here, or the model would be curved.
-        limit = source.response.limit
-        signal = signal.clamp(-limit, limit) if limit < math.inf else signal.clone()
-        call = _site_call(source, names[source], signal.movedim(dims, last), len(dims))
-        calls[call.leaf] = call
-        return call.leaf.movedim(last, dims).clone()
+    def stage(
+        self, source: Source, stage: Stage, values: Tensor, context: Context, normals: Normals
+    ) -> Tensor:
+        if (gaussian := stage.gaussian(values)) is None:
+            # Any other linear stage is part of the matrices, and each of its draws is a node.
+            out = stage(values, context, normals)
+            return on_parts(self._node, out) if stage.draws and out.requires_grad else out
+        dims, last = tuple(context.dims), tuple(range(-len(context.dims), 0))
+        signal = values.clone().movedim(dims, last)
+        leaf = signal.detach().requires_grad_()
+        self.calls[leaf] = Call(
+            signal,
+            leaf,
+            math.prod(signal.shape[-len(dims) :]),
+            tuple(level**2 for level in gaussian.levels),
+            tuple(Term(self.names[source], kind) for kind in gaussian.kinds),
+        )
+        return leaf.movedim(last, dims).clone()
 
-    with intercepting(names, cut):
+
+def trace_calls(sampler: Sampler) -> list[Call]:
+    """Run once without noise. Return the calls that the output depends on, and last the output."""
+    cutter = _Cutter(sampler)
+    calls = cutter.calls
+    with intercepting(cutter.names, cutter):
         out = sampler.runner(sampler.arguments).clone()
     sampler.runner.rewind()
     output = Call(out, out.detach())
@@ -123,17 +129,6 @@ def trace_calls(sampler: Sampler) -> list[Call]:
             call.feeders = [calls[leaf] for leaf in _leaves(call.signal) if leaf in calls]
             needed.update(call.feeders)
     return [call for call in [*calls.values(), output] if call in needed]
-
-
-def _site_call(site: NeuronNoise, name: str, signal: Tensor, trailing: int) -> Call:
-    kinds = (*KINDS[:2], KINDS[0 if site.redundancy.ghosts else 2], KINDS[3])  # Theirs is additive.
-    return Call(
-        signal,
-        signal.detach().requires_grad_(),
-        math.prod(signal.shape[-trailing:]),
-        tuple(level**2 for level in site.response.gaussian or (0.0,) * 4),
-        tuple(Term(name, kind) for kind in kinds),
-    )
 
 
 def _leaves(tensor: Tensor) -> Iterator[Tensor]:

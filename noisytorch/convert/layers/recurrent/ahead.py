@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 from noisytorch.noise.drawing import Drawing
 from noisytorch.noise.site import NeuronNoise
+from noisytorch.noise.stage import Context
 
 
 def gain_and_offset(
@@ -29,8 +30,9 @@ def gain_and_offset(
         taken.append(normals(*request))
         return taken[-1]
 
-    offset = response.with_noise(zeros, (-1,), first)
-    gain = response.with_noise(ones, (-1,), lambda *_: taken.pop(0)) - offset
+    stage, context = response.law_stage, Context((-1,), response.full_scale)
+    offset = stage(zeros, context, first)
+    gain = stage(ones, context, lambda *_: taken.pop(0)) - offset
     if sizes[-1] == sizes[0]:
         return gain.flatten(0, 1).to(state.dtype), offset.flatten(0, 1).to(state.dtype)
     live = torch.arange(sizes[0], device="cpu") < torch.tensor(sizes, device="cpu")[:, None]

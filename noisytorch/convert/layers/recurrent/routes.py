@@ -14,8 +14,9 @@ from noisytorch.convert.layers.recurrent.steps import Loop, State
 from noisytorch.noise.chip import end_step
 from noisytorch.noise.draws import draw_key
 from noisytorch.noise.laws.gaussian import Noise
+from noisytorch.noise.redundancy import Redundancy
 from noisytorch.noise.response import Response
-from noisytorch.noise.settings import Range, Redundancy
+from noisytorch.noise.signal_range import Range
 from noisytorch.noise.source import Interceptor
 
 _NO_NOISE = Response(Noise(), None, Redundancy())
@@ -40,7 +41,7 @@ def run(
     if loop.site is not None and loop.site.watched:
         return loop.run(rows, sizes, initial)
     response = _NO_NOISE if loop.site is None else loop.site.response
-    if response.kernel_levels is None:
+    if not response.is_gaussian:
         if is_affine and not (learned is not None and learned.requires_grad):
             return _run_ahead(loop, rows, sizes, initial)
         return loop.run(rows, sizes, initial)

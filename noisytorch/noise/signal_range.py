@@ -1,15 +1,15 @@
-"""What a site is besides its noise: its signal range, and the extra neurons built around it."""
+"""The range of a signal, and the two stages of a converter: clipping and rounding."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from noisytorch._checks import as_float, check_bits, check_count, check_level
+from noisytorch._checks import check_bits, check_level
 from noisytorch._compat import is_eager
 from noisytorch.noise.complex_signals import on_parts
+from noisytorch.noise.stage import Context, Normals, Stage
 
 
 @dataclass(frozen=True)
@@ -92,26 +92,29 @@ class _Round(torch.autograd.Function):
         return grad, None, None
 
 
-@dataclass(frozen=True, kw_only=True)
-class Redundancy:
-    """The extra neurons that mitigate a site's noise.
+class Clipping(Stage):
+    """Keeps values within a range."""
 
-    Attributes:
-        copies: Neurons that carry each signal, and are averaged.
-        ghosts: Neurons with no input, whose mean is subtracted from the layer.
-        pilots: Neurons held at `pilot_level`, whose measured gain divides the layer.
-        pilot_level: In the signal's units.
-    """
+    bends = "clipping"
 
-    copies: int = 1
-    ghosts: int = 0
-    pilots: int = 0
-    pilot_level: float | None = None
+    def __init__(self, name: str, limits: Range) -> None:
+        self.name, self.limits = name, limits
 
-    def __post_init__(self) -> None:
-        for name, least in (("copies", 1), ("ghosts", 0), ("pilots", 0)):
-            object.__setattr__(self, name, check_count(name, getattr(self, name), least))
-        level = None if self.pilot_level is None else as_float("pilot_level", self.pilot_level)
-        if self.pilots and not (level and math.isfinite(level)):
-            raise ValueError(f"Pilots need a finite pilot_level other than 0, but it is {level}.")
-        object.__setattr__(self, "pilot_level", level if self.pilots else None)
+    def __call__(self, values: Tensor, context: Context, normals: Normals) -> Tensor:
+        if (factor := context.factor) is None:
+            return self.limits.clipped(values)
+        return self.limits.clipped(values / factor) * factor
+
+
+class Rounding(Stage):
+    """Takes values to a converter's nearest level. `is_clipped` says that they are in its range."""
+
+    rounds = True
+
+    def __init__(self, name: str, limits: Range, is_clipped: bool) -> None:
+        self.name, self.limits, self.is_clipped = name, limits, is_clipped
+
+    def __call__(self, values: Tensor, context: Context, normals: Normals) -> Tensor:
+        if (factor := context.factor) is None:
+            return self.limits.rounded(values, self.is_clipped)
+        return self.limits.rounded(values / factor) * factor

@@ -1,0 +1,172 @@
+"""One product of a signal with a matrix on tiles: which form runs it, and how analyses see it."""
+
+import contextlib
+import functools
+import itertools
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from noisytorch._compat import Vmap, is_bare, sole_vmap
+from noisytorch.convert.layers.tiled import Patches, unfolded
+from noisytorch.devices.tiles.activity import TileActivity
+from noisytorch.devices.tiles.fused import fits_kernel, read_fused
+from noisytorch.devices.tiles.fused_gradient import has_fused_gradient, read_with_gradient
+from noisytorch.devices.tiles.held import Tiles
+from noisytorch.devices.tiles.mapping import mapped_inputs, unmapped_inputs
+from noisytorch.devices.tiles.matrix import MatrixOnTiles
+from noisytorch.devices.tiles.reading import READ_NOISE, Watched, read_tiles
+from noisytorch.noise.precision import check_resolved
+from noisytorch.noise.source import Activity, Call, Cause, Errors, Observer
+
+
+def multiply(
+    matrix: MatrixOnTiles, signal: Tensor, bias: Tensor | None, patches: Patches | None
+) -> Tensor:
+    """Do the work of `TiledMatrix.multiply`."""
+    (groups, outputs, inputs), places = matrix.shape, patches.places if patches else None
+    given = signal.ndim and signal.shape[-1] * (1 if places is None else places.shape[-1])
+    if given != groups * inputs:
+        raise RuntimeError(f"These tiles take {groups * inputs} inputs, but got {given}.")
+    device, dtype, interceptor = signal.device.type, signal.dtype, matrix.state.interceptor
+    is_cast = device != "meta" and torch.is_autocast_enabled(device)
+    if interceptor is None and (passes := _shared_by(matrix, bias)) is not None:
+        with passes.stepped_out():
+            return passes.wrapped(multiply(matrix, passes.unwrapped(signal, 0), bias, patches), 0)
+    is_fused = interceptor is None and not is_cast and _has_kernel(matrix, signal, bias)
+    if is_fused and not _is_tracked(matrix, signal, bias):
+        return read_fused(matrix.held(), signal, bias, places)
+    signal = signal if places is None else unfolded(signal, places)
+    if is_fused and has_fused_gradient(tiles := matrix.with_ranges(matrix.held())):
+
+        def replay(signal: Tensor, ranges: Tensor | None, key: Tensor) -> Tensor:
+            own = replace(matrix.tiles(), input_ranges=ranges)
+            return read_tiles(own, signal.reshape(-1, groups, inputs), key=key)
+
+        tiles.packed = matrix.held().packed
+        return read_with_gradient(tiles, signal, matrix.view, bias, replay, matrix.array.chip)
+    if not signal.is_floating_point():
+        raise TypeError(f"Tiles need a real floating-point signal, but got {dtype}.")
+    dtype = torch.get_autocast_dtype(device) if is_cast and dtype != torch.float64 else dtype
+    rows = signal.reshape(-1, groups, inputs)
+    rows = rows.to(torch.promote_types(matrix.view.dtype, torch.float32))
+    with torch.autocast(device, enabled=False) if is_cast else contextlib.nullcontext():
+        if interceptor is not None:
+            out = interceptor(TileCall(matrix, rows, patches.asked if patches else 1.0))
+        else:
+            out = read_tiles(matrix.tiles(), rows)
+            if dtype.itemsize < 4:
+                _check_precision(matrix, rows, out, dtype)
+    out = out if bias is None else out + bias
+    return out.to(dtype).reshape(*signal.shape[:-1], groups * outputs)
+
+
+def _shared_by(matrix: MatrixOnTiles, bias: Tensor | None) -> Vmap | None:
+    """Return the `vmap` whose passes are all just more reads of these tiles, as in sampling."""
+    if torch.is_grad_enabled() or (passes := sole_vmap()) is None or not passes.is_independent:
+        return None
+    tensors = (matrix.whole, bias, matrix.array.chip.state.get().key, matrix.own_setup().learned)
+    return None if any(t is not None and passes.is_batched(t) for t in tensors) else passes
+
+
+def _has_kernel(matrix: MatrixOnTiles, signal: Tensor, bias: Tensor | None) -> bool:
+    if not (signal.dtype == matrix.whole.dtype == torch.float32 and matrix.whole.is_cpu):
+        return False
+    if bias is not None:
+        fits = bias.stride() == (1,) and len(bias) == matrix.shape[0] * matrix.shape[1]
+        if not (fits and bias.dtype == torch.float32 and bias.is_cpu):
+            return False
+    return is_bare(signal) and fits_kernel(matrix.held())
+
+
+def _is_tracked(matrix: MatrixOnTiles, signal: Tensor, bias: Tensor | None) -> bool:
+    if not torch.is_grad_enabled():
+        return False
+    return any(
+        t is not None and t.requires_grad for t in (signal, matrix.whole, bias, matrix.learned)
+    )
+
+
+def _check_precision(
+    matrix: MatrixOnTiles, signal: Tensor, out: Tensor, dtype: torch.dtype
+) -> None:
+    array = matrix.array
+    is_open = (
+        array.is_unchecked(dtype) and matrix.state.scale == 1 and matrix.state.crossbar.is_noisy
+    )
+    if is_open and check_resolved(out - matrix.ideal(signal), out, dtype):
+        array.resolved = id(array.state.own), dtype
+
+
+class TileCall(Call):
+    """Vectors shaped (count, groups, inputs), which are read through one matrix's tiles.
+
+    `asked` is the share of its products that the model asks for, as in `Patches`.
+    """
+
+    matrix: MatrixOnTiles
+    bends, counts_values = "a tile", True
+
+    def __init__(self, matrix: MatrixOnTiles, signal: Tensor, asked: float) -> None:
+        super().__init__(matrix.array, signal)
+        self.matrix, self._asked, crossbar = matrix, asked, matrix.state.crossbar
+        self.multiplications = len(signal) * matrix.cell_count * (1 + bool(crossbar.read_noise))
+        # A second read changes the noise's size in one step.
+        has_range = bool(crossbar.output_range or crossbar.calibrates_outputs)
+        self.jumps = has_range and crossbar.input_scaling == "sample"
+
+    def ideal(self) -> Tensor:
+        return self.matrix.ideal(self.signal)
+
+    def run(self, observer: Observer) -> Tensor:
+        matrix, array = self.matrix, self.matrix.array
+        tiles = observer.once(matrix.identity, matrix.whole, lambda: self._tiles(observer))
+        watched = Watched(observer.white_of(array), observer.stages_of(array))
+        return read_tiles(tiles, self.signal, watched)
+
+    def _tiles(self, observer: Observer) -> Tiles:
+        matrix, array = self.matrix, self.matrix.array
+        is_new = observer.has_new_chip(array)
+        if not (is_new or observer.tracks_weights):
+            return matrix.tiles()
+        draws = array.new_draws(observer, *matrix.key) if is_new else matrix.draws()
+        return matrix.programmed(draws, matrix.weight if observer.tracks_weights else None)
+
+    def count(self, earlier: Activity | None) -> TileActivity:
+        use = earlier if isinstance(earlier, TileActivity) else TileActivity(self.matrix.array)
+        use.note(self.matrix.key, self.matrix.held(), self.signal, self._asked)
+        return use
+
+    def errors(self, apart: bool) -> Errors:
+        """The kernel gives the errors of the sums. What they leave over is the inputs' rounding."""
+        signal, tiles = self.signal, self.matrix.held()
+        crossbar = tiles.crossbar
+        kinds = [ask.name for law in crossbar.laws for ask in law.asks]
+        if len(kinds) > 1 or tiles.reads or not _has_kernel(self.matrix, signal, None):
+            return super().errors(apart)
+        width = tiles.grid.groups * tiles.grid.outputs
+        stages = signal.new_zeros(4, len(signal), width) if apart else None
+        out = read_fused(tiles, signal.flatten(1), stages=stages)
+        if stages is None:
+            return Errors(out, {})
+        causes = (
+            *(Cause(name, True) for name in (READ_NOISE, "".join(kinds))),
+            Cause("output clipping"),
+            Cause("output rounding", True),
+        )
+        present = crossbar.read_noise, kinds, tiles.output_range, crossbar.output_bits
+        errors = dict(itertools.compress(zip(causes, stages, strict=True), present))
+        rest = Cause("input rounding") if crossbar.input_bits else None
+        if (ranges := tiles.input_ranges) is None:
+            return Errors(out, errors, None, rest)
+        clipped = functools.partial(_clipped_off, tiles, ranges, signal)
+        return Errors(out, errors, clipped, rest or Cause("input clipping"))
+
+
+def _clipped_off(tiles: Tiles, ranges: Tensor, signal: Tensor) -> dict[Cause, Tensor]:
+    """Return what fixed input ranges change in a signal."""
+    inputs, mapping = mapped_inputs(signal, tiles.mapping, tiles.grid), tiles.mapping
+    error = (inputs.clamp(-ranges, ranges) - inputs)[:, 0].transpose(0, 1)
+    error = unmapped_inputs(error, mapping, tiles.grid)
+    return {Cause("input clipping"): error if mapping is None else error / mapping.factor}

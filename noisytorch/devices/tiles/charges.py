@@ -1,0 +1,49 @@
+"""Share out the charge of the fixed errors of a matrix on tiles."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from noisytorch.devices.cells.charges import cell_charges
+from noisytorch.devices.tiles.held import Tiles
+from noisytorch.devices.tiles.mapping import mapped_inputs, mapped_weights
+from noisytorch.devices.tiles.programming import Setup, in_cells, targets
+from noisytorch.noise.chip import ChipDraws
+from noisytorch.noise.precision import as_double
+from noisytorch.noise.source import Cause
+
+
+def tile_charges(
+    tiles: Tiles, weight: Tensor, setup: Setup, age: float, draws: ChipDraws, slope: Tensor
+) -> dict[Cause, float]:
+    """Program the tiles again one step at a time. `slope` is shaped like the weight."""
+    crossbar, grid = tiles.crossbar, tiles.grid
+    laid = mapped_weights(weight, tiles.mapping, grid).contiguous()
+    # A slope maps like the inputs that it is made of.
+    uncentred = tiles.mapping and replace(tiles.mapping, centre=0 * tiles.mapping.centre)
+    slope = mapped_inputs(slope.transpose(0, 1), uncentred, grid)[:, 0].transpose(0, 1)
+    slope = grid.cut_outputs(slope).contiguous()[:, None]
+
+    def charge(values: Tensor, scales: Tensor) -> float:
+        shape = (grid.bands, -1, *laid.shape[1:])
+        sums = torch.linalg.vecdot(slope, values.view(shape), dim=-2).view_as(scales) * scales
+        return float(as_double(sums).sum())
+
+    found: dict[Cause, float] = {}
+    ideal = last = float(as_double((slope[:, 0] * laid).sum(-2)).sum())
+    unwired = replace(crossbar, wires=None)
+    steps = [("weight clipping", replace(unwired, weight_bits=None, slices=1))] * bool(setup.clip)
+    for cause, design in steps + [("weight rounding", unwired)] * bool(crossbar.weight_bits):
+        found[Cause(cause)], last = (now := charge(*targets(laid, design, setup))) - last, now
+    aim = targets(laid, crossbar, setup)
+    exact, start = replace(tiles, crossbar=unwired, **aim._asdict()), charge(*aim)
+
+    def of_cells_alone(age: float, draws: ChipDraws) -> float:
+        held = in_cells(exact, age, draws)
+        return charge(held.values, held.scales) - start
+
+    found |= cell_charges(crossbar.cells, age, draws, of_cells_alone)
+    if crossbar.wires:
+        found[Cause("wires")] = charge(tiles.values, tiles.scales) - ideal - sum(found.values())
+    return found
