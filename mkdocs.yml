@@ -25,26 +25,38 @@ validation:
   anchors: warn
   unrecognized_links: warn
 nav:
-  - Quick start: index.md
+  - Start:
+      - index.md
   - Guides:
-      - devices.md
-      - evaluating.md
-      - wrapping.md
-      - predicting.md
-      - mitigating.md
-      - photonics.md
-      - fitting.md
-      - extending.md
-      - training.md
-      - bistable.md
-  - results.md
-  - Theory and papers:
+      - Crossbar chips:
+          - devices.md
+          - cells.md
+          - precondition.md
+      - Noisy neurons:
+          - wrapping.md
+          - calibrating.md
+          - predicting.md
+          - mitigating.md
+          - photonics.md
+          - fitting.md
+      - Judge and improve a design:
+          - evaluating.md
+          - tolerances.md
+          - cost.md
+          - planning.md
+      - Training:
+          - training.md
+      - Other hardware:
+          - extending.md
+          - bistable.md
+  - Reference:
+      - api.md
+  - Background:
+      - results.md
+      - speed.md
+      - peers.md
       - layers-theory.md
       - paper-layers.md
       - bistable-theory.md
       - paper-bistable.md
-  - Reference:
-      - api.md
-      - speed.md
-      - peers.md
       - architecture.md
