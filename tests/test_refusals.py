@@ -52,6 +52,7 @@ def test_copies_that_do_not_fit_in_memory(monkeypatch):
         lambda model, x: nt.training.adapt(model, [x, x], steps=1),
     ],
 )
+@pytest.mark.filterwarnings("ignore:This call had no noise")
 def test_a_model_whose_noise_never_runs(call):
     mesh = Calls(lambda m, x: (x * m.phases).cos(), phases=nn.Parameter(torch.rand(4, 4)))
     nt.add_noise(mesh, nt.Noise(additive=0.1))

@@ -34,7 +34,7 @@ from noisytorch.convert.places import (
     split_place,
 )
 from noisytorch.convert.products.calls import CHANGED, ROOTS, history
-from noisytorch.convert.slots import Slot
+from noisytorch.convert.slots import Slot, slots
 from noisytorch.convert.wrapper import unwrapped
 from noisytorch.nn.linear import NoisyLinear
 from noisytorch.nn.recurrent import NoisyRNNCell
@@ -53,6 +53,8 @@ def cover(model: nn.Module) -> None:
     mark(root)
     _prepare(root)
     Coverage(root)
+    if all(slot.source.dormant for slot in slots(root)):  # A watched call warns if none wakes.
+        history(root).tried.discard("forward")
 
 
 def is_sealed(module: nn.Module) -> bool:

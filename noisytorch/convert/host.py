@@ -183,6 +183,9 @@ def enter_forward(host: Host, args: Args, kwargs: Kwargs) -> Any:
             watcher.latest = id(host)
             watcher.note_neurons(out, tuple(range(-neuron_rank(host), 0)))
         return out
+    is_known = not past.has_own_forward and "forward" in past.tried and not past.multiplying
+    if is_known and not function_mode_count():  # As a `Sequential`, it makes no product itself.
+        return unwatched(_forward, host, args, kwargs)
     if not host._attached:  # A short cut.
         return run_method(host, "forward", host._plain_forward, args, kwargs)
     return run_method(host, "forward", _forward, (host, args, kwargs), {})

@@ -424,7 +424,7 @@ def test_a_model_that_only_multiplies_its_own_matrices_raises():
 def test_a_model_that_multiplies_no_signal_by_a_matrix_warns(add):
     mesh = Calls(lambda m, x: x * m.phases.cos(), phases=nn.Parameter(torch.eye(4)))
     with pytest.warns(RuntimeWarning, match=r"no noise.*phases.*after="):
-        add[0](mesh, add[1])(X)
+        add[0](nn.Sequential(mesh), add[1])(X)
 
 
 PACKAGES = {

@@ -149,6 +149,7 @@ class Mask(nn.Module):
         return field * torch.exp(1j * self.phase)
 
 
+@pytest.mark.filterwarnings("ignore:This call had no noise")
 def test_a_model_of_masks_alone_does_not_pass_for_noisy():
     model, x = nt.add_weight_noise(Mask(), nt.WeightNoise(programming=0.1)), inputs()
     assert not nt.audit(model, x).ok

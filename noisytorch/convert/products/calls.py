@@ -64,7 +64,7 @@ def root_of(module: nn.Module) -> nn.Module:
     return ROOTS.get(history(module).root_id, module)
 
 
-class Call:
+class MethodCall:
     """One running call of a module's method.
 
     Attributes:
@@ -87,7 +87,7 @@ class Call:
         module: nn.Module,
         method: str,
         args: Sequence[object],
-        outer: "Call | None",
+        outer: "MethodCall | None",
         is_own_code: bool,
     ) -> None:
         self.module, self.method, self.args, self.outer = module, method, args, outer
@@ -95,7 +95,7 @@ class Call:
         self.is_own_code = is_own_code
         self.loaded: Loaded = {}
 
-    def outwards(self) -> list["Call"]:
+    def outwards(self) -> list["MethodCall"]:
         """Return this call and those around it."""
         return [self] if self.outer is None else [self, *self.outer.outwards()]
 

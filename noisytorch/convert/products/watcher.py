@@ -16,7 +16,7 @@ from noisytorch.convert.layers.kinds import join
 from noisytorch.convert.layers.matrices import LAZY, is_table, is_thin, layer_weights, own_tensors
 from noisytorch.convert.places import AFTER, BEFORE, LATE, attached, split_place
 from noisytorch.convert.products.axes import Dims, NeuronAxes
-from noisytorch.convert.products.calls import Call, history, root_of
+from noisytorch.convert.products.calls import MethodCall, history, root_of
 from noisytorch.convert.products.joined import multiply_parts
 from noisytorch.convert.products.noisy import Sources, multiply
 from noisytorch.convert.products.operations import (
@@ -60,7 +60,7 @@ class ProductWatcher(TorchFunctionMode):
         multiplied: The ids of the modules whose matrices have multiplied a signal.
     """
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: MethodCall) -> None:
         super().__init__()
         self.call, self.origins, self.looks_everywhere = call, Origins(), False
         self.axes: NeuronAxes | None = None
@@ -73,7 +73,7 @@ class ProductWatcher(TorchFunctionMode):
         ) = {}  # Until a matrix is used: those read, by id.
         self._in_numpy: dict[bool, list[StoredMatrix]] = {}  # By whether they are signals.
 
-    def begin(self, call: Call, is_first: bool) -> None:
+    def begin(self, call: MethodCall, is_first: bool) -> None:
         """Watch a call from its start."""
         is_new = call.is_deep and not (call.outer is not None and call.outer.is_deep)
         self.wake(call.is_deep or is_first)
@@ -141,7 +141,8 @@ class ProductWatcher(TorchFunctionMode):
         """Whether any of the tensors within a value is made from a noisy matrix."""
         if self._is_asleep(tensors := _tensors([value])):
             return False
-        return any(isinstance(self._label(x), Stored | Modulated) for x in tensors)
+        labels = [(x, self._label(x)) for x in tensors]
+        return any(isinstance(label, Stored) or self._likeness(x, label) for x, label in labels)
 
     def __torch_function__(
         self, func: Function, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None

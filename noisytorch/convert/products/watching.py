@@ -20,7 +20,7 @@ from noisytorch._compat import (
     remove_function_mode,
     set_frame_compiler,
 )
-from noisytorch.convert.products.calls import Call, history
+from noisytorch.convert.products.calls import MethodCall, history
 from noisytorch.convert.products.watcher import ProductWatcher, active_watcher
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ T = TypeVar("T")
 class Running(threading.local):
     """A thread's innermost call, and whether a known layer is doing its own work within it."""
 
-    call: Call | None = None
+    call: MethodCall | None = None
     is_in_layer = False
 
 
@@ -56,7 +56,7 @@ def run_method(
     before = (RUNNING.call, RUNNING.is_in_layer) if is_eager else (None, False)
     past, active = history(module), active_watcher() if function_mode_count() else None
     outer = before[0] if active is None else active.call
-    call = Call(module, method, args, outer, method != "forward" or past.has_own_forward)
+    call = MethodCall(module, method, args, outer, method != "forward" or past.has_own_forward)
     if is_eager:
         call.frame, call.tracks_gradients = id(sys._getframe()), torch.is_grad_enabled()
     call.watcher = active or watcher or (outer and outer.watcher)
@@ -96,11 +96,12 @@ def run_method(
         if compiler is not None:
             set_frame_compiler(compiler)
     if call.is_watched and is_eager:
-        _conclude(call, out, is_first, watcher is not None)
+        conclude = _conclude if compiler is None else eager_when_compiling(_conclude)
+        conclude(call, out, is_first, watcher is not None)
     return out
 
 
-def _watch(call: Call) -> ProductWatcher:
+def _watch(call: MethodCall) -> ProductWatcher:
     call.watcher = call.watcher or ProductWatcher(call)
     call.watcher.call = call
     if call.watcher.is_eager:  # The compiler could not follow what the watcher knows.
@@ -111,8 +112,7 @@ def _watch(call: Call) -> ProductWatcher:
     return call.watcher
 
 
-@eager_when_compiling
-def _conclude(call: Call, out: object, is_first: bool, keeps_watcher: bool) -> None:
+def _conclude(call: MethodCall, out: object, is_first: bool, keeps_watcher: bool) -> None:
     watcher, outer, call.watcher = call.watcher, call.outer, None  # A cycle would keep the model.
     if outer is None:
         watcher.check_result(out, is_first)
@@ -124,7 +124,7 @@ def _conclude(call: Call, out: object, is_first: bool, keeps_watcher: bool) -> N
         watcher.origins.clear()
 
 
-def _watch_from_here(call: Call) -> None:
+def _watch_from_here(call: MethodCall) -> None:
     if call.is_own_code and not call.is_in_analysis():
         call.began_late = True
         _watch(call).note_read(call.module)
@@ -162,7 +162,7 @@ def resumed(
 ) -> Generator[T, Any, Any]:
     """Run each step of a method that is a generator as a call of that method."""
     step: Callable[[Any], T] = steps.send
-    value, watcher = None, ProductWatcher(Call(module, method, (), None, True))
+    value, watcher = None, ProductWatcher(MethodCall(module, method, (), None, True))
     while True:
         try:
             item = run_method(module, method, step, (value,), {}, watcher)
