@@ -38,11 +38,11 @@ def plain_variance(
     spreads: Sequence[Spread], slope: Tensor, dims: tuple[int, ...], copies: int
 ) -> Tensor:
     """Return the variance from one call of a site that has no ghosts or pilots."""
-    felt, total = _felt([s.shape for s in spreads], slope), slope.new_zeros(())
+    weighed, powers = _felt([s.shape for s in spreads], slope), []
     for _, shared, level, shape in spreads:
-        error = felt[id(shape)].sum(dims) if shared else felt[id(shape)]
-        total = total + error.square().sum() * (level**2 / (1 if shared else copies))
-    return total
+        error = (weighed[id(shape)].sum(dims) if shared else weighed[id(shape)]).flatten()
+        powers.append(error.dot(error) * (level * level / (1 if shared else copies)))
+    return sum(powers[1:], powers[0]) if powers else slope.new_zeros(())
 
 
 def _felt(shapes: Sequence[Tensor | None], slope: Tensor) -> dict[int, Tensor]:

@@ -42,8 +42,12 @@ def unit_factor(log_factor: Tensor) -> Tensor:
 
 def peak_log(signal: Tensor) -> Tensor:
     """Return 0, with the gradient of the logarithm of the signal's largest magnitude."""
-    log = signal.abs().amax().clamp(torch.finfo(signal.dtype).tiny ** 0.5).log()
-    return log - log.detach()
+    values = signal.detach()
+    peak = (sizes := values.abs()).amax()
+    # One product with a constant. The backward passes of `abs` and `amax` take far longer.
+    slope = values.sgn().mul_(sizes == peak)
+    size = torch.vdot(slope.flatten(), signal.flatten()).real
+    return (size - size.detach()) / size.detach().clamp(torch.finfo(peak.dtype).tiny ** 0.5)
 
 
 def apply_proportional(

@@ -1,6 +1,7 @@
 """The settings of a site."""
 
 import functools
+import operator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -31,6 +32,7 @@ class SiteState(NamedTuple):
         chip: The one that the law's fixed draws belong to, if it has any.
         stream: The site's place on that chip.
         response: What the noise pass reads, or None while the site lacks a range that it needs.
+        made_from: The settings that gave that response.
     """
 
     noise: NoiseLaw
@@ -48,6 +50,7 @@ class SiteState(NamedTuple):
     silent: bool = False
     interceptor: Interceptor | None = None
     response: Response | None = None
+    made_from: tuple[object, ...] = ()
 
     def lacks_range(self) -> bool:
         """Whether the site needs a range, and has none."""
@@ -85,10 +88,14 @@ class SiteState(NamedTuple):
 def finish(state: SiteState) -> SiteState:
     """Fill in the response."""
     if state.lacks_range():
-        return state._replace(response=_NO_RESPONSE if state.spared else None)
-    is_known = type(state.noise) is Noise and not torch.compiler.is_compiling()
-    make = _known_response if is_known else _response
-    return state._replace(response=make(state.noise, state.scale, state.range, state.redundancy))
+        return state._replace(response=_NO_RESPONSE if state.spared else None, made_from=())
+    settings = state.noise, state.scale, state.range, state.redundancy
+    if torch.compiler.is_compiling():
+        return state._replace(response=_response(*settings), made_from=())
+    if state.made_from and all(map(operator.is_, settings, state.made_from)):
+        return state  # Most blocks change none of these.
+    make = _known_response if type(state.noise) is Noise else _response
+    return state._replace(response=make(*settings), made_from=settings)
 
 
 def _response(

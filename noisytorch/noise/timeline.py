@@ -43,7 +43,7 @@ class Timeline(Generic[T]):
 
     def __init__(self, own: T, finish: Callable[[T], T]) -> None:
         self._finish = finish
-        self._now = self._moment(own, ())
+        self._now = self._moment(finish(own), ())
         self._past: deque[tuple[int, int, _Moment]] = deque(maxlen=_MOST_CHANGES)
         self._replaying: list[Change] = []
         self._replayed: tuple[int, dict[str, Any]] = -1, {}
@@ -73,7 +73,8 @@ class Timeline(Generic[T]):
             self._now = self._moment(type(own)(*values), self._now.entries)
             return
         with _LOCK:
-            self._move(self._moment(self._now.own._replace(**fields), self._now.entries))
+            own = self._finish(self._now.own._replace(**fields))
+            self._move(self._moment(own, self._now.entries))
 
     def assign_again(self, **fields: Any) -> None:
         """Do `assign` from within a pass. When a checkpoint replays the pass, only it sees this."""

@@ -24,6 +24,8 @@ class Arguments(NamedTuple):
 
     def copy(self) -> "Arguments":
         """Return arguments that share no tensor with these."""
+        if not self.kwargs and all(type(value) is Tensor for value in self.args):  # A short cut.
+            return Arguments(tuple(map(_copy, self.args)), {})
         return Arguments(*tree_map(_copy, (self.args, self.kwargs)))
 
     def call(self, model: nn.Module) -> Any:

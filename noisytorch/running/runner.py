@@ -103,18 +103,20 @@ def evaluating(
     output: Callable[[Any], Any] | None = None,
     *,
     precise: bool = False,
-    settled: bool = True,
+    training: bool = False,
 ) -> Iterator[Runner]:
     """Put the model in eval mode for the block, then restore its modes, attributes and buffers.
 
     A compiled model runs eagerly meanwhile, so that analyses can watch it. `precise` makes it
-    compute in float32 or better. `settled` makes learned ranges plain numbers.
+    compute in float32 or better. `training` leaves the modes as they are, and learned ranges
+    with their gradients.
     """
     with _TURN, ExitStack() as stack:
         # With a block of its own, this thread does not see those of others.
         sources = (slot.source for slot in slots(model))
-        stack.enter_context(changed(sources, _Settled() if settled else _as_they_are, shared=True))
-        if any(map(is_compiled, stack.enter_context(eval_mode(model)))):
+        stack.enter_context(changed(sources, _as_they_are if training else _Settled(), shared=True))
+        modules = model.modules() if training else stack.enter_context(eval_mode(model))
+        if any(map(is_compiled, modules)):
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         if precise:
             stack.enter_context(widened(model))

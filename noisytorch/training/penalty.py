@@ -10,15 +10,18 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from noisytorch._checks import check_count
 from noisytorch._compat import tree_map_only
 from noisytorch._interrupts import holding_interrupts
-from noisytorch.convert.scaling import active_sources, following, following_slots
-from noisytorch.convert.sites import changed, intercepting
+from noisytorch.convert.scaling import active_sources, following_slots
+from noisytorch.convert.sites import intercepting
 from noisytorch.noise.complex_signals import as_pairs
 from noisytorch.noise.draws import fresh_normals
+from noisytorch.noise.site_state import SiteState
 from noisytorch.noise.source import Observer, Source
 from noisytorch.noise.stage import Context, Normals, Stage
-from noisytorch.noise.timeline import Setting
+from noisytorch.noise.timeline import Block, Setting
 from noisytorch.running.inputs import Arguments, as_arguments
 from noisytorch.running.runner import evaluating
+
+_UNSCALED = Setting("scale", 1.0)
 
 
 @holding_interrupts()
@@ -57,23 +60,16 @@ def noise_penalty(
     probes = check_count("probes", probes, 1)
     sources = active_sources(model)
     differentiable = torch.is_grad_enabled()
-    modes = {module: module.training for module in model.modules()}
-    taps = _Taps()
-    followers = [] if fixed_ranges else following_slots(model)
+    peaked = [] if fixed_ranges else [slot.source for slot in following_slots(model)]
+    taps = _Taps(followers := {site for site in peaked if site.state.get().learned is None})
+    changes = [(s.state, _following if s in followers else _UNSCALED) for s in sources]
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
-        evaluating(model, output, settled=False) as runner,
-        following([slot for slot in followers if slot.source.state.get().learned is None]),
+        evaluating(model, output, training=True) as runner,
     ):
-        for module, training in modes.items():
-            module.training = training
         # Fused attention has no second derivative.
-        with (
-            changed(sources, Setting("scale", 1.0)),
-            intercepting(sources, taps),
-            sdpa_kernel(SDPBackend.MATH),
-        ):
+        with Block(changes, False), intercepting(sources, taps), sdpa_kernel(SDPBackend.MATH):
             out = runner(_Undetached(*as_arguments(model, inputs)))
         if not out.numel() or not out.requires_grad:
             raise ValueError(
@@ -90,6 +86,10 @@ def noise_penalty(
     return (
         (1 + runner.is_complex) * total / (out.numel() * (1 if probes >= out.numel() else probes))
     )
+
+
+def _following(state: SiteState) -> SiteState:
+    return state._replace(scale=1.0, follows_peak=True)
 
 
 def _cotangents(out: Tensor, probes: int) -> Tensor:
@@ -119,8 +119,9 @@ class _Taps(Observer):
 
     tracks_weights = True
 
-    def __init__(self) -> None:
+    def __init__(self, followers: set[Source]) -> None:
         super().__init__()
+        self._followers = followers
         self.leaves: list[Tensor] = []
         self.variances: list[Callable[[Tensor], Tensor]] = []
 
@@ -142,6 +143,9 @@ class _Taps(Observer):
     ) -> Tensor:
         if (known := stage.first_order(values, context)) is not None:
             return known.centre + self._new(values.shape, values, known.variance)
+        if not stage.draws and source in self._followers:
+            # A range follows the clean signal, so noise must not move it. Its factor is 1.
+            context = context._replace(factor=None)
         after = stage(values, context, normals)
         if not stage.rounds:
             return after

@@ -6,6 +6,7 @@ to be read, or backward, by carrying the quadratic form that maps that covarianc
 Forward costs one matrix for each group, and backward one for each output of a group.
 """
 
+import functools
 from collections import defaultdict
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from noisytorch.snr.given_draws import Term
 
 _ENTRIES_PER_CHUNK = 2**19
 _MOST_POINTS = 8
+_gauss_points = functools.cache(np.polynomial.legendre.leggauss)
 
 
 class _Step(NamedTuple):
@@ -87,7 +89,7 @@ class LinearNetwork:
         count = next(
             (n for n in range(1, _MOST_POINTS) if (ratio / 4) ** (2 * n) < 1e-7), _MOST_POINTS
         )
-        points, weights = np.polynomial.legendre.leggauss(count)
+        points, weights = _gauss_points(count)
         for point, weight in zip(points, weights, strict=True):
             grown = (full * (point + 1) / 2).requires_grad_()
             total = self._backward(form, [row.unbind() for row in grown]).sum()
