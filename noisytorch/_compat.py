@@ -46,6 +46,7 @@ without_function_modes = torch._C.DisableTorchFunction
 # These know the containers that other libraries register, such as transformers' outputs.
 tree_leaves, tree_map, tree_map_only = _pytree.tree_leaves, _pytree.tree_map, _pytree.tree_map_only
 
+Operation = torch._ops.OpOverload  # What a dispatch mode is shown.
 Convolution = _ConvNd  # The one base of all convolution layers.
 
 # Raises from compiled code, where Python cannot branch on a value.

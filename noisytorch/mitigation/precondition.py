@@ -1,7 +1,6 @@
 """Change how each matrix lies on its tiles, so that the same hardware makes smaller errors."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,7 +28,7 @@ from noisytorch.devices.tiles.samples import (
 from noisytorch.devices.tiles.state import Key
 from noisytorch.noise.timeline import Block, Setting
 from noisytorch.running.batches import as_batches
-from noisytorch.running.inputs import as_arguments
+from noisytorch.running.inputs import TakeOutput, as_arguments
 from noisytorch.running.losses import Loss, LossChoice
 from noisytorch.running.ranks import await_ranks, gather
 from noisytorch.running.runner import evaluating
@@ -48,7 +47,7 @@ def precondition(
     *,
     rotate: bool = True,
     loss: LossChoice = None,
-    output: Callable[[Any], Any] | None = None,
+    output: TakeOutput | None = None,
     shared: bool = True,
 ) -> Model:
     """Find a better way for each matrix to lie on its tiles, and return the model.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from noisytorch._compat import inner_tensors
+from noisytorch._compat import Operation, inner_tensors
 from noisytorch._display import Table, Tabular, listing
 from noisytorch._interrupts import holding_interrupts, stop_if_interrupted
 from noisytorch.convert.layers.kinds import WEIGHT_LAYERS, join, walk
@@ -59,7 +59,7 @@ def audit(model: nn.Module, inputs: Any) -> Audit:
     for a selected activation. A site whose noise is zero does not count.
 
     Args:
-        model: Any torch model. It runs in eval mode, and is left as it was.
+        model: A torch model. It runs in eval mode, and is left as it was.
         inputs: A tensor, a tuple of arguments or a mapping of keywords.
     """
     every = [slot for slot in slots(model) if slot.kind != CONVERTER]
@@ -148,7 +148,7 @@ class _Trace(DataFlow):
                     for part in (value, *inner_tensors(value)):
                         self.label(part, frozenset([_Weight(join(layer, name))]))
 
-    def combine(self, operation: Any, inputs: list[Tensor]) -> Labels:
+    def combine(self, operation: Operation, inputs: list[Tensor]) -> Labels:
         stop_if_interrupted()  # Between two operations, no mode or block is half open.
         labels = super().combine(operation, inputs)
         weights = {label for label in labels if isinstance(label, _Weight)}

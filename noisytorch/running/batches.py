@@ -44,7 +44,7 @@ def _loaded(batches: Any) -> Iterator[Any]:
         yield batch
 
 
-def is_literal(values: list[Any]) -> bool:
+def is_literal(values: list[object]) -> bool:
     """Whether a list is one input that was written out, and no list of batches."""
     return bool(values) and all(
         isinstance(item, Number) or (type(item) is list and is_literal(item)) for item in values

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from noisytorch._compat import DispatchMode, has_storage, tree_leaves
+from noisytorch._compat import DispatchMode, Operation, has_storage, tree_leaves
 
 Labels = frozenset[Hashable]
 _NONE: Labels = frozenset()
@@ -49,7 +49,7 @@ class DataFlow(DispatchMode):
         """Return the size of the labelled memory that is still in use."""
         return sum(storage.nbytes() for storage in self._of_storage)
 
-    def combine(self, operation: Any, inputs: list[Tensor]) -> Labels:
+    def combine(self, operation: Operation, inputs: list[Tensor]) -> Labels:
         """Return the labels of the result of an aten operation."""
         return frozenset().union(*map(self.labels, inputs))
 
@@ -63,6 +63,6 @@ class DataFlow(DispatchMode):
         return result
 
 
-def tensors_in(value: Any) -> list[Tensor]:
+def tensors_in(value: object) -> list[Tensor]:
     """Return the tensors inside nested tuples, lists and dicts."""
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]

@@ -2,13 +2,12 @@
 
 import random
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
 
 
-def foreign_states() -> tuple[Any, ...]:
+def foreign_states() -> tuple[object, ...]:
     """Return the states of Python's and NumPy's generators, in a form that compares."""
     _, words, *position = np.random.get_state()
     return random.getstate(), np.asarray(words).tobytes(), position

@@ -23,19 +23,19 @@ _SPANS = ["start_logits", "end_logits"]
 _BY_PROBLEM = {"multi_label_classification": "binary_kl", "regression": "mse"}
 
 
-def has_spans(result: Any) -> bool:
+def has_spans(result: object) -> bool:
     """Whether the model answers questions, by scoring each token as the start and as the end."""
     return all(isinstance(field_of(result, name), Tensor) for name in _SPANS)
 
 
-def head_of(result: Any) -> Tensor:
+def head_of(result: object) -> Tensor:
     """Return `first_tensor`, or both ends of an answer, shaped (batch, 2, tokens)."""
     if has_spans(result):
         return torch.stack([field_of(result, name) for name in _SPANS], 1)
     return first_tensor(result)
 
 
-def check_one_head(model: nn.Module, result: Any) -> None:
+def check_one_head(model: nn.Module, result: object) -> None:
     """Raise if `head_of` would take only a part of the model's answer."""
     if type(result) is tuple and "ForQuestionAnswering" in type(unwrapped(model)).__name__:
         raise ValueError("A tuple does not say which logits are which. Pass return_dict=True.")
@@ -51,7 +51,7 @@ def check_one_head(model: nn.Module, result: Any) -> None:
         )
 
 
-def check_no_loss(result: Any) -> None:
+def check_no_loss(result: object) -> None:
     """Raise if `head_of` would take what looks like a training loss."""
     if not first_tensor(result).ndim and any(other.ndim for other in tensors_in(result)):
         raise ValueError(
@@ -60,7 +60,7 @@ def check_no_loss(result: Any) -> None:
         )
 
 
-def _names(result: Any) -> list[str]:
+def _names(result: object) -> list[str]:
     """Return those of the tensors of a Hugging Face output, or of any that has `logits`."""
     if not (hasattr(result, "to_tuple") or field_of(result, "logits") is not None):
         return []
@@ -69,7 +69,7 @@ def _names(result: Any) -> list[str]:
     return [name for name in named if isinstance(field_of(result, name), Tensor)]
 
 
-def default_loss(model: nn.Module, result: Any, values: Tensor) -> str:
+def default_loss(model: nn.Module, result: object, values: Tensor) -> str:
     """Return the name of the loss for values that were taken from a model's result."""
     logits = field_of(result, _SPANS[0] if has_spans(result) else "logits")
     if not isinstance(logits, Tensor) or not logits.ndim:
@@ -105,7 +105,7 @@ def _within_unit(values: Tensor) -> bool:
     return bool(((values >= 0) & (values <= 1)).all())
 
 
-def class_dim(model: nn.Module, result: Any, logits: Tensor) -> int:
+def class_dim(model: nn.Module, result: object, logits: Tensor) -> int:
     """Return 1 for logits shaped (batch, classes, ...), and -1 for those shaped (..., classes).
 
     There are as many classes as the model's last layer has outputs.

@@ -3,7 +3,7 @@
 import copy
 import inspect
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from numbers import Number
 from typing import Any, NamedTuple
 
@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from noisytorch._compat import tree_map
 from noisytorch.convert.wrapper import unwrapped
 from noisytorch.running.flow import tensors_in
+
+TakeOutput = Callable[[Any], Any]  # A user's function from what a model returns to a tensor.
 
 
 class Arguments(NamedTuple):
@@ -160,14 +162,14 @@ class _Reader:
         return self.tensor(value) if is_signal or isinstance(value, Tensor | np.ndarray) else value
 
 
-def _holds_numbers(value: list[Any]) -> bool:
+def _holds_numbers(value: list[object]) -> bool:
     return all(
         _holds_numbers(item) if isinstance(item, list) else isinstance(item, Number | np.ndarray)
         for item in value
     )
 
 
-def _copy(value: Any) -> Any:
+def _copy(value: object) -> object:
     if isinstance(value, Tensor):
         return value.detach().clone()
     return value if callable(value) else copy.deepcopy(value)

@@ -15,7 +15,7 @@ from noisytorch.running.heads import (
     has_spans,
     head_of,
 )
-from noisytorch.running.inputs import Arguments, NoTensorError
+from noisytorch.running.inputs import Arguments, NoTensorError, TakeOutput
 from noisytorch.running.padding import Padding
 from noisytorch.running.sample_axes import SampleAxes
 
@@ -63,7 +63,7 @@ class Loss:
     def __init__(
         self,
         loss: LossChoice = None,
-        output: Callable[[Any], Any] | None = None,
+        output: TakeOutput | None = None,
         may_guess: bool = False,
     ) -> None:
         if not (callable(loss) or loss in (None, "kl", "binary_kl", "mse")):
@@ -97,7 +97,7 @@ class Loss:
         values, take = self.values(result), self.values if self._output else None
         return PaddedOutput(values, self._padding.real(result, masks, values, take))
 
-    def _settle(self, model: nn.Module, result: Any) -> None:
+    def _settle(self, model: nn.Module, result: object) -> None:
         values = self.values(result)
         try:
             if self._output is None:
@@ -123,7 +123,7 @@ class Loss:
         )
         self._is_settled = True
 
-    def values(self, result: Any) -> Tensor:
+    def values(self, result: object) -> Tensor:
         """Take the tensor from what a later call returned. For "kl", its classes come last."""
         values = (self._output or head_of)(result)
         if not isinstance(values, Tensor):

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -46,9 +46,11 @@ class Padding:
 
     def call(self, arguments: Arguments) -> tuple[Any, list[Tensor]]:
         """Return the model's result, and masks shaped (batch, tokens) that may be its own."""
-        seen: list[Mapping[str, Any]] = []
+        seen: list[Mapping[str, object]] = []
 
-        def note(names: list[str], _: Any, args: Any, kwargs: Any) -> None:
+        def note(
+            names: list[str], _: object, args: Sequence[object], kwargs: dict[str, object]
+        ) -> None:
             given = dict(zip(names, args, strict=False)) | kwargs
             seen.append({name: given[name] for name in given.keys() & {*_REAL, *_DECODER_INPUTS}})
 
@@ -71,7 +73,11 @@ class Padding:
         return result, list(masks.values())
 
     def real(
-        self, result: Any, masks: list[Tensor], values: Tensor, take: Callable[[Any], Tensor] | None
+        self,
+        result: object,
+        masks: list[Tensor],
+        values: Tensor,
+        take: Callable[[Any], Tensor] | None,
     ) -> Tensor | None:
         """Return which values are real, with a size of 1 along features, or None without tokens.
 
@@ -102,7 +108,7 @@ class Padding:
         return None
 
     def _followed(
-        self, result: Any, mask: Tensor, take: Callable[[Any], Tensor], shape: torch.Size
+        self, result: object, mask: Tensor, take: Callable[[Any], Tensor], shape: torch.Size
     ) -> Tensor | None:
         """Call `take` on a result that is NaN in all but its padding, and see where NaN arrives."""
         # Without padding, an invented mask still shows which dimensions run over tokens.

@@ -24,7 +24,7 @@ def ranks() -> int:
 
 def gather(value: T) -> list[T]:
     """Return the value of every rank, in order. All ranks must call it."""
-    values: list[Any] = [value] * ranks()
+    values = [value] * ranks()
     if len(values) > 1:
         dist.all_gather_object(values, value)
     return values

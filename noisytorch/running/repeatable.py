@@ -82,7 +82,7 @@ def refusing_own_randomness(model: nn.Module) -> Iterator[None]:
                     "NoiseLaw, switch it off in eval mode, or pass the baseline score as clean=."
                 )
 
-    def leave(*_: Any) -> None:
+    def leave(*_: object) -> None:
         nonlocal depth
         depth -= 1
 

@@ -3,7 +3,7 @@
 import operator
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any, TypeVar
@@ -20,7 +20,7 @@ from noisytorch.convert.slots import slots
 from noisytorch.noise.complex_signals import as_pairs
 from noisytorch.noise.site import restart_memories
 from noisytorch.noise.source import Source
-from noisytorch.running.inputs import Arguments, first_tensor
+from noisytorch.running.inputs import Arguments, TakeOutput, first_tensor
 from noisytorch.running.widening import widened
 
 T = TypeVar("T")
@@ -33,7 +33,7 @@ _TURN = threading.RLock()
 class Runner:
     """Calls a model, each time from the state that it had at the start."""
 
-    def __init__(self, model: nn.Module, output: Callable[[Any], Any] | None) -> None:
+    def __init__(self, model: nn.Module, output: TakeOutput | None) -> None:
         if output is not None and not callable(output):
             raise TypeError(f"output must be a function of what the model returns: got {output!r}.")
         self.model, self.slots = model, slots(model)
@@ -50,7 +50,7 @@ class Runner:
             own = [value for name, value in vars(module).items() if name not in _NOT_STATE]
             self._remember([tensor_tables(module)[1], *own], seen)
 
-    def _remember(self, values: Iterable[Any], seen: set[int]) -> None:
+    def _remember(self, values: Iterable[object], seen: set[int]) -> None:
         """Copy the tensors among `values`, and the contents of any containers around them."""
         for value in values:
             if not isinstance(value, _STATE) or id(value) in seen:
@@ -100,7 +100,7 @@ class Runner:
 @contextmanager
 def evaluating(
     model: nn.Module,
-    output: Callable[[Any], Any] | None = None,
+    output: TakeOutput | None = None,
     *,
     precise: bool = False,
     training: bool = False,

@@ -1,7 +1,7 @@
 """Find where a batch holds its samples, so that it can be split and its results told apart."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -43,7 +43,7 @@ def batch_is_second(model: nn.Module) -> bool:
 
 
 def find_sample_axes(
-    run: Callable[[Arguments], Any], arguments: Arguments, whole: Tensor
+    run: Callable[[Arguments], Tensor], arguments: Arguments, whole: Tensor
 ) -> SampleAxes | None:
     """Return axes along which a few samples alone give what they gave in `whole`, or None.
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from noisytorch._compat import schema_of
+from noisytorch._compat import Operation, schema_of
 
 
 class Shape(Enum):
@@ -71,7 +71,7 @@ _SMOOTH_SOFTPLUS = 15  # It jumps by exp(-threshold) where it turns into the ide
 
 
 @functools.cache
-def name_of(operation: Any) -> str:
+def name_of(operation: Operation) -> str:
     """Return the name of an operation, with its namespace unless that is aten."""
     return str(schema_of(operation).name).removeprefix("aten::").removesuffix("_")
 
@@ -102,7 +102,7 @@ def shape_of(
     return Shape.LINEAR if linear else Shape.CURVED
 
 
-def is_random(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+def is_random(operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Whether this call draws random numbers. Fused layers do so only for their dropout."""
     if not _may_be_random(operation):
         return False
@@ -124,5 +124,5 @@ def multiplications(name: str, args: Sequence[Any], result: Tensor) -> int:
 
 
 @functools.cache
-def _may_be_random(operation: Any) -> bool:
+def _may_be_random(operation: Operation) -> bool:
     return any(tag.name == "nondeterministic_seeded" for tag in operation.tags)

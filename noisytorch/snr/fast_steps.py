@@ -59,7 +59,7 @@ def _cell(mode: str, passes: Vmap, signal: Tensor, state: Any, *parameters: Any)
     return state if mode == "LSTM" else state[0]
 
 
-def _whole(passes: Vmap, signal: Any) -> Tensor | None:
+def _whole(passes: Vmap, signal: object) -> Tensor | None:
     """Return the batch of a signal, if it is large, plain float32 and needs no gradient."""
     if torch.is_grad_enabled() or not (isinstance(signal, Tensor) and passes.is_batched(signal)):
         return None
@@ -68,7 +68,9 @@ def _whole(passes: Vmap, signal: Any) -> Tensor | None:
     return batch if fits and is_bare(batch) else None
 
 
-def _linear(passes: Vmap, signal: Tensor, weight: Any, bias: Any = None) -> Tensor | None:
+def _linear(
+    passes: Vmap, signal: Tensor, weight: Tensor, bias: Tensor | None = None
+) -> Tensor | None:
     """A convolution over single pixels goes to oneDNN."""
     tensors = [weight] if bias is None else [weight, bias]
     if any(type(t) not in (Tensor, torch.nn.Parameter) or passes.is_batched(t) for t in tensors):

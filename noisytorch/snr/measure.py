@@ -1,6 +1,5 @@
 """Measure the signal-to-noise ratio by sampling."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -8,6 +7,7 @@ from torch import nn
 from noisytorch._checks import check_count
 from noisytorch._display import progress_bar
 from noisytorch._interrupts import holding_interrupts
+from noisytorch.running.inputs import TakeOutput
 from noisytorch.snr.moments import Moments
 from noisytorch.snr.rare import with_rare_events
 from noisytorch.snr.report import SNRReport
@@ -20,7 +20,7 @@ def measure_snr(
     inputs: Any,
     *,
     repeats: int = 1000,
-    output: Callable[[Any], Any] | None = None,
+    output: TakeOutput | None = None,
     baseline: Any = None,
     chips: str = "auto",
 ) -> SNRReport:

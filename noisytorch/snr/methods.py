@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -75,7 +75,7 @@ def estimate(sampler: Sampler, goal: Goal) -> Result:
     return by_sampling(sampler, goal)
 
 
-def _named(causes: Iterable[tuple[Any, str]]) -> str:
+def _named(causes: Iterable[tuple[object, str]]) -> str:
     return ", ".join(sorted(name for _, name in causes))
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from noisytorch._compat import without_dispatch_modes, without_function_modes
+from noisytorch._compat import Operation, without_dispatch_modes, without_function_modes
 from noisytorch.convert.layers.recurrent.fused import Operands
 from noisytorch.convert.layers.recurrent.steps import Loop, State
 from noisytorch.convert.sites import intercepting
@@ -176,7 +176,7 @@ class _NoiseFlow(DataFlow):
         super().__init__()
         self.paths = NoisePaths()
         self.given = _ZeroDraws(slots, many_chips, self.paths)
-        self.escaped: set[Any] = set()  # Labels of values that we can no longer follow.
+        self.escaped: set[Hashable] = set()  # Labels of values that we can no longer follow.
         self._next_look = 0.0
 
     def look_at_memory(self) -> None:
@@ -184,10 +184,10 @@ class _NoiseFlow(DataFlow):
         self.paths.held = max(self.paths.held, self.paths.largest, self.labelled_bytes() // 4)
         self._next_look = _LOOK_SPACING * self.paths.operations
 
-    def is_noisy(self, value: Any) -> bool:
+    def is_noisy(self, value: object) -> bool:
         return isinstance(value, Tensor) and bool(self.labels(value))
 
-    def gather(self, values: Iterable[Any]) -> Labels:
+    def gather(self, values: Iterable[object]) -> Labels:
         """Return the labels of all tensors among arguments, which may be nested in lists."""
         labels = _NOTHING
         for value in values:
@@ -224,7 +224,9 @@ class _NoiseFlow(DataFlow):
             return labels | {_NO_GRAD}
         return labels if shape is Shape.LINEAR else labels | {(shape, name)}
 
-    def _record(self, func: Any, args: Any, result: Any, labels: Labels) -> None:
+    def _record(
+        self, func: Operation, args: Sequence[object], result: object, labels: Labels
+    ) -> None:
         paths, name = self.paths, name_of(func)
         paths.operations += 1
         if paths.operations >= self._next_look:
@@ -335,7 +337,7 @@ class _NoiseFlow(DataFlow):
             causes.add((Shape.CELL_STEP, "a step in the cells, such as stuck ones"))
         return frozenset(causes)
 
-    def _add_noise(self, tensor: Tensor, causes: Iterable[Any]) -> Tensor:
+    def _add_noise(self, tensor: Tensor, causes: Iterable[Hashable]) -> Tensor:
         paths, labels = self.paths, {NOISY, *causes}
         paths.calls += 1
         paths.noisy_elements += tensor.numel()
@@ -348,7 +350,7 @@ class _NoiseFlow(DataFlow):
 
 
 @functools.cache
-def _only_rearranges(operation: Any) -> bool:
+def _only_rearranges(operation: Operation) -> bool:
     return name_of(operation) in _REARRANGING and str(operation) != "aten.view.dtype"
 
 

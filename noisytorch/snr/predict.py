@@ -1,13 +1,13 @@
 """Predict the signal-to-noise ratio, by the cheapest method that is valid."""
 
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
 from noisytorch._checks import check_count, check_flag, check_level
 from noisytorch._interrupts import holding_interrupts
+from noisytorch.running.inputs import TakeOutput
 from noisytorch.snr.methods import Goal, estimate
 from noisytorch.snr.prediction import Prediction
 from noisytorch.snr.rare import with_rare_events
@@ -16,7 +16,7 @@ from noisytorch.snr.sampler import open_sampler
 _FEWEST_PASSES = 12
 
 
-def check_rtol(rtol: Any) -> float:
+def check_rtol(rtol: object) -> float:
     """Return a relative standard error as a float, or raise unless it is between 0 and 1."""
     if not 0 < (rtol := check_level("rtol", rtol)) < 1:
         raise ValueError(f"rtol is a fraction between 0 and 1, such as 0.02, but is {rtol}.")
@@ -30,7 +30,7 @@ def predict_snr(
     *,
     rtol: float = 0.02,
     method: str = "auto",
-    output: Callable[[Any], Any] | None = None,
+    output: TakeOutput | None = None,
     baseline: Any = None,
     chips: str = "auto",
     max_passes: int = 100_000,

@@ -138,7 +138,9 @@ class SNRReport(ChipReport):
         return Table(title, lines, [note] * (bias > std + 3 * error))
 
 
-def _joined(std: Tensor, std_error: Tensor, mean_error: Tensor, **values: Tensor) -> Any:
+def _joined(
+    std: Tensor, std_error: Tensor, mean_error: Tensor, **values: Tensor
+) -> dict[str, Tensor]:
     """Return the figures of a complex output from those of its two parts."""
     whole = std.norm(dim=-1)
     error = torch.where(whole > 0, (std * std_error).sum(-1) / whole, std_error.norm(dim=-1))

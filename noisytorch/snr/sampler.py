@@ -14,7 +14,7 @@ from noisytorch.devices.weights import ages_of, chips_of, which_chips
 from noisytorch.noise.chip import with_key
 from noisytorch.noise.draws import draw_key
 from noisytorch.noise.timeline import Block
-from noisytorch.running.inputs import Arguments, as_arguments
+from noisytorch.running.inputs import Arguments, TakeOutput, as_arguments
 from noisytorch.running.repeatable import ideal_pass, repeatable_pass
 from noisytorch.running.runner import Runner, evaluating, frozen
 from noisytorch.snr.backward import without_vmap_warnings
@@ -135,7 +135,7 @@ class Sampler:
 def open_sampler(
     model: nn.Module,
     inputs: Any,
-    output: Callable[[Any], Any] | None = None,
+    output: TakeOutput | None = None,
     baseline: Any = None,
     chips: str = "auto",
 ) -> Iterator[Sampler]:
@@ -159,6 +159,6 @@ def _batch_size(paths: NoisePaths, weight_count: int) -> int:
     return max(1, cached, min(busy, _MOST_HELD // paths.held))
 
 
-def _attention_for(passes: int) -> AbstractContextManager[Any]:
+def _attention_for(passes: int) -> AbstractContextManager[object]:
     """`vmap` loops over fused attention, which is slow for many small passes."""
     return sdpa_kernel(SDPBackend.MATH) if passes >= _MANY_PASSES else nullcontext()

@@ -78,7 +78,7 @@ class Scorer:
     """
 
     def __init__(
-        self, runner: Runner, metric: Metric, chips: str | None, clean: Any, progress: Any
+        self, runner: Runner, metric: Metric, chips: str | None, clean: float | None, progress: Any
     ) -> None:
         self.chips, self.ages = chips, ages_of(runner.model)
         self._runner, self._metric, self._progress = runner, metric, progress
@@ -116,7 +116,7 @@ class Scorer:
 
 @contextmanager
 def scoring(
-    model: nn.Module, metric: Metric, chips: str, clean: Any, calls: int | None = None
+    model: nn.Module, metric: Metric, chips: str, clean: float | None, calls: int | None = None
 ) -> Iterator[Scorer]:
     """Hold the model in eval mode for the block, with a progress bar over `calls` of `metric`."""
     if not callable(metric):

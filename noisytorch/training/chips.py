@@ -96,7 +96,7 @@ def stored_parameters(model: nn.Module) -> list[nn.Parameter]:
     return [weight for s in slots(model) if _has_cells(s.source) for _, weight in _stored(s)]
 
 
-def _has_cells(source: Any) -> bool:
+def _has_cells(source: object) -> bool:
     if isinstance(source, TileArray):  # `deploy` has run the model, so a dormant one is no weight.
         return not (source.dormant or source.state.own.digital)
     return isinstance(source, ChipArray) and source.noisy

@@ -18,7 +18,7 @@ from noisytorch.noise.site_state import SiteState
 from noisytorch.noise.source import Observer, Source
 from noisytorch.noise.stage import Context, Normals, Stage
 from noisytorch.noise.timeline import Block, Setting
-from noisytorch.running.inputs import Arguments, as_arguments
+from noisytorch.running.inputs import Arguments, TakeOutput, as_arguments
 from noisytorch.running.runner import evaluating
 
 _UNSCALED = Setting("scale", 1.0)
@@ -29,7 +29,7 @@ def noise_penalty(
     model: nn.Module,
     inputs: Any,
     *,
-    output: Callable[[Any], Any] | None = None,
+    output: TakeOutput | None = None,
     probes: int = 1,
     fixed_ranges: bool = False,
 ) -> Tensor:

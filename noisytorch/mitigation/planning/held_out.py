@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from noisytorch.noise.precision import as_double
 from noisytorch.running.batches import as_batches
 from noisytorch.running.error_bars import ratio_bar
-from noisytorch.running.inputs import Arguments, as_arguments
+from noisytorch.running.inputs import Arguments, TakeOutput, as_arguments
 from noisytorch.running.repeatable import ideal_pass
 from noisytorch.running.runner import evaluating
 from noisytorch.running.sample_axes import SampleAxes, find_sample_axes
@@ -53,7 +52,7 @@ class Split(NamedTuple):
         return ratio_bar(above, below, 1 + _UNSEEN_ROWS / self.rows) if self.held_out else 0.0
 
 
-def split_inputs(model: nn.Module, inputs: Any, output: Callable[[Any], Any] | None) -> Split:
+def split_inputs(model: nn.Module, inputs: Any, output: TakeOutput | None) -> Split:
     """Give every other batch to each side or, of a single batch, every other sample."""
     given = itertools.islice(as_batches(model, inputs)[1], MOST_BATCHES)
     with torch.inference_mode(False), evaluating(model, output, precise=True) as runner:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from torch import nn
@@ -10,7 +10,7 @@ from torch import nn
 from noisytorch.convert.sites import select_sites
 from noisytorch.convert.slots import Slot
 from noisytorch.mitigation.planning.held_out import Split
-from noisytorch.running.inputs import Arguments
+from noisytorch.running.inputs import Arguments, TakeOutput
 from noisytorch.running.losses import Loss
 from noisytorch.snr.methods import Goal, estimate
 from noisytorch.snr.sampler import open_sampler
@@ -71,7 +71,7 @@ def loss_meter(model: nn.Module, split: Split, loss: Loss, chips: str) -> Meter:
 
 
 def variance_meter(
-    model: nn.Module, split: Split, output: Callable[[Any], Any] | None, chips: str, rtol: float
+    model: nn.Module, split: Split, output: TakeOutput | None, chips: str, rtol: float
 ) -> Meter:
     """Return that for the variance, summed over outputs and inputs.
 

@@ -1,6 +1,5 @@
 """The planner's one entrance, and its goals."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +16,7 @@ from noisytorch.mitigation.planning.meters import loss_meter, variance_meter
 from noisytorch.mitigation.planning.plan import MitigationPlan
 from noisytorch.mitigation.planning.resources import ENERGY, NEURONS, RESOURCES
 from noisytorch.noise.prices import Prices, check_prices
+from noisytorch.running.inputs import TakeOutput
 from noisytorch.running.losses import Loss, LossChoice
 from noisytorch.snr.predict import check_rtol
 
@@ -35,7 +35,7 @@ def plan_mitigation(
     max_loss: float | None = None,
     loss: LossChoice = None,
     prices: Prices | None = None,
-    output: Callable[[Any], Any] | None = None,
+    output: TakeOutput | None = None,
     chips: str = "auto",
     rtol: float = 0.02,
 ) -> MitigationPlan:

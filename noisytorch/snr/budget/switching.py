@@ -9,7 +9,7 @@ Shapley value). A converter's rounding errors are recorded in both passes, and s
 import math
 import zlib
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -61,7 +61,9 @@ class Switching:
             path = _Path(self)
             steps = torch.arange(1, number, device="cpu")
             if self.random or number < 3:
-                between: Any = [path.at(turn < step, own_turn < step) for step in steps.tolist()]
+                between: Iterable[Tensor] = [
+                    path.at(turn < step, own_turn < step) for step in steps.tolist()
+                ]
             else:
                 between = self.sampler.map(lambda step: path.at(turn < step, False), steps)
             outputs = as_double(torch.stack([path.first, *between, path.second]))

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -99,7 +98,7 @@ class _Cutter(Observer):
         self, source: Source, stage: Stage, values: Tensor, context: Context, normals: Normals
     ) -> Tensor:
         if (gaussian := stage.gaussian(values)) is None:
-            # Any other linear stage is part of the matrices, and each of its draws is a node.
+            # Every other linear stage is part of the matrices, and each of its draws is a node.
             out = stage(values, context, normals)
             return on_parts(self._node, out) if stage.draws and out.requires_grad else out
         dims, last = tuple(context.dims), tuple(range(-len(context.dims), 0))
@@ -132,10 +131,10 @@ def trace_calls(sampler: Sampler) -> list[Call]:
 
 
 def _leaves(tensor: Tensor) -> Iterator[Tensor]:
-    seen: set[Any] = {None}
-    waiting: list[Any] = [tensor.grad_fn]
+    seen: set[object] = set()
+    waiting = [tensor.grad_fn]
     while waiting:
-        if (node := waiting.pop()) not in seen:
+        if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
             if hasattr(node, "variable"):
                 yield node.variable

@@ -8,7 +8,8 @@ Forward costs one matrix for each group, and backward one for each output of a g
 
 import functools
 from collections import defaultdict
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from noisytorch.snr.given_draws import Term
 
 _ENTRIES_PER_CHUNK = 2**19
 _MOST_POINTS = 8
+_Variances = Sequence[float] | Sequence[Tensor]  # Of the four kinds, at one node.
 _gauss_points = functools.cache(np.polynomial.legendre.leggauss)
 
 
@@ -117,7 +119,7 @@ class LinearNetwork:
         matrix = self._output.matrix
         return (matrix @ _square(covariance, self._steps[-1].reads) * matrix).sum(-1)
 
-    def _backward(self, read_form: Tensor, variances: Any) -> Tensor:
+    def _backward(self, read_form: Tensor, variances: Sequence[_Variances]) -> Tensor:
         """Return the mean of each form over the elements that the output reads: (forms, groups)."""
         last = self._steps[-1]
         form = _placed([(last.reads, last.reads, read_form)], last.size)
@@ -141,7 +143,7 @@ class LinearNetwork:
         return total
 
 
-def _multiplicative(moments: Tensor, neurons: int, variances: Any) -> Tensor:
+def _multiplicative(moments: Tensor, neurons: int, variances: _Variances) -> Tensor:
     """Return N: what multiplicative noise adds to second moments (Semenova et al., Eq. 4)."""
     _, own, _, shared = variances
     if neurons == moments.shape[1]:

@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +11,7 @@ from noisytorch._display import Table
 from noisytorch._interrupts import holding_interrupts
 from noisytorch.devices.weights import ages_of
 from noisytorch.running.batches import as_batches
+from noisytorch.running.inputs import TakeOutput
 from noisytorch.running.losses import Loss, LossChoice
 from noisytorch.running.reports import (
     Axes,
@@ -108,7 +108,7 @@ def blame(
     batches: Any,
     *,
     loss: LossChoice = None,
-    output: Callable[[Any], Any] | None = None,
+    output: TakeOutput | None = None,
     chips: str = "auto",
 ) -> Blame:
     """Measure what the hardware costs, and share that out among its layers and causes.

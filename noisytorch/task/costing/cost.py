@@ -64,7 +64,7 @@ def cost(model: nn.Module, inputs: Any, prices: Prices | None = None) -> Cost:
     boundless array. Of the digital work, only matrix products count. The model is left as it was.
 
     Args:
-        model: Any torch model.
+        model: A torch model.
         inputs: A tensor, a tuple of arguments or a mapping of keywords. All of it counts.
         prices: The joules of each operation.
     """

@@ -1,6 +1,5 @@
 """`adapt` and its report."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +14,7 @@ from noisytorch.convert.scaling import active_sources
 from noisytorch.convert.wrapper import unwrapped
 from noisytorch.devices.ranges.learning import start_learning
 from noisytorch.devices.weights import ages_of, checked_ages, which_chips
+from noisytorch.running.inputs import TakeOutput
 from noisytorch.running.losses import Loss, LossChoice
 from noisytorch.running.ranks import await_ranks
 from noisytorch.running.runner import eval_mode
@@ -100,7 +100,7 @@ def adapt(
     clip: float | None = CLIP,
     held_out: Any = None,
     loss: LossChoice = None,
-    output: Callable[[Any], Any] | None = None,
+    output: TakeOutput | None = None,
     shared: bool = True,
 ) -> Adaptation:
     """Fine-tune a noisy model, in place, towards the clean model as it was at the call.

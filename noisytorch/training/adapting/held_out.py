@@ -37,7 +37,7 @@ def split_batches(
     return stream if is_long else itertools.cycle(stream), first[:count]
 
 
-def _length(batches: Any) -> int | None:
+def _length(batches: object) -> int | None:
     try:
         return len(batches) if isinstance(batches, Sized) else None
     except TypeError:  # A loader over a stream.

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -124,7 +123,7 @@ class Run:
                 )
             noisy.backward(self._loss.slope(noisy, clean).div_(max(len(clean), 1)))
 
-    def _chip(self, ages: Sequence[float] | None) -> Any:
+    def _chip(self, ages: Sequence[float] | None) -> AbstractContextManager[None]:
         if self._chips is None:
             return nullcontext()
         return on_chip(self._model, ages, is_new=self._chips == "many")
