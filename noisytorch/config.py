@@ -37,22 +37,22 @@ from noisytorch.devices.cells.model import check_cells
 from noisytorch.devices.cells.pcm import PCM
 from noisytorch.devices.cells.reram import ReRAM
 from noisytorch.devices.cells.table import CellTable
+from noisytorch.devices.chips import chips_of, redrawing_module
 from noisytorch.devices.ranges.learning import learned_ranges, reuse_parameters
 from noisytorch.devices.tiles.storing import describe_tiles, load_tiles
-from noisytorch.devices.weights import chips_of, redrawing_module
-from noisytorch.noise.chip import Age, Chip
+from noisytorch.noise.law_stage import Redundancy
 from noisytorch.noise.laws.gaussian import Noise
 from noisytorch.noise.laws.mismatch import Mismatch
 from noisytorch.noise.laws.phase import PhaseNoise
 from noisytorch.noise.laws.shot import ShotNoise
-from noisytorch.noise.learned import log_factors
-from noisytorch.noise.redrawing import redraw_in_training
-from noisytorch.noise.redundancy import Redundancy
 from noisytorch.noise.signal_range import Range
-from noisytorch.noise.site import NeuronNoise
-from noisytorch.noise.site_state import SiteState
 from noisytorch.noise.storing import as_data, from_data
-from noisytorch.noise.timeline import Block
+from noisytorch.sources.chip import Age, Chip
+from noisytorch.sources.hooks import redraw_in_training
+from noisytorch.sources.learned import log_factors
+from noisytorch.sources.site.neuron_noise import NeuronNoise
+from noisytorch.sources.site.state import SiteState
+from noisytorch.sources.timeline import Block
 
 __all__ = ["load_noise_config", "noise_config"]
 

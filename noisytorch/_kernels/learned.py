@@ -1,4 +1,4 @@
-"""The gradient for a learned range. `noise.learned` has its plain form."""
+"""The gradient for a learned range. `sources.learned` has its plain form."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The fused pass of `Noise`, with its stages. `noise.response.Response` is its plain torch form.
+"""The fused pass of `Noise`, with its stages. `sources.site.response` has its plain torch form.
 
 `levels` holds the stds of a neuron's additive and multiplicative noise, of its layer's offset and
 gain, and of the pilots' multiplicative and additive noise; then one over the pilots' level, the

@@ -18,10 +18,10 @@ from noisytorch.convert.slots import Slot
 from noisytorch.convert.wrapper import unwrapped
 from noisytorch.noise.law import NoiseLaw, check_noise
 from noisytorch.noise.laws.gaussian import Noise
-from noisytorch.noise.layout import check_dims_fit, check_neuron_dims
-from noisytorch.noise.site import NeuronNoise
-from noisytorch.noise.site_state import SiteState
-from noisytorch.noise.source import Source
+from noisytorch.sources.site.dims import check_dims_fit, check_neuron_dims
+from noisytorch.sources.site.neuron_noise import NeuronNoise
+from noisytorch.sources.site.state import SiteState
+from noisytorch.sources.source import Source
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -38,7 +38,7 @@ from noisytorch.convert.slots import Slot, slots
 from noisytorch.convert.wrapper import unwrapped
 from noisytorch.nn.linear import NoisyLinear
 from noisytorch.nn.recurrent import NoisyRNNCell
-from noisytorch.noise.source import Source
+from noisytorch.sources.source import Source
 
 _LOCK = threading.RLock()
 

@@ -29,7 +29,7 @@ from noisytorch.convert.products.watching import (
     unwatched,
     watcher_for_read,
 )
-from noisytorch.noise.site import NeuronNoise
+from noisytorch.sources.site.neuron_noise import NeuronNoise
 
 Args = tuple[Any, ...]  # Those of a user's call.
 Kwargs = dict[str, Any]

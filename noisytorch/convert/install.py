@@ -24,8 +24,8 @@ from noisytorch.convert.products.calls import history
 from noisytorch.convert.slots import Slot, slots
 from noisytorch.convert.wrapper import unwrapped
 from noisytorch.nn.linear import NoisyLinear
-from noisytorch.noise.hooks import block_fused_path, release_hooks
-from noisytorch.noise.site import NeuronNoise
+from noisytorch.sources.hooks import block_fused_path, release_hooks
+from noisytorch.sources.site.neuron_noise import NeuronNoise
 
 
 def places_after(module: nn.Module) -> list[str]:

@@ -10,8 +10,8 @@ from noisytorch._checks import check_level
 from noisytorch.convert.places import STEP
 from noisytorch.convert.sites import changed
 from noisytorch.convert.slots import Slot, slots
-from noisytorch.noise.source import Source
-from noisytorch.noise.timeline import Block, Setting
+from noisytorch.sources.source import Source
+from noisytorch.sources.timeline import Block, Setting
 
 
 def required_sources(model: nn.Module) -> list[Source]:

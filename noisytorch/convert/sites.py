@@ -15,11 +15,11 @@ from noisytorch.convert.select import Selector, pick
 from noisytorch.convert.slots import Slot, slots
 from noisytorch.convert.wrapper import wrapper_changes
 from noisytorch.noise.law import NoiseLaw, check_noise
-from noisytorch.noise.redrawing import redraw_in_training, stop_redrawing
-from noisytorch.noise.site import NeuronNoise, SiteCall
-from noisytorch.noise.site_state import SiteState
-from noisytorch.noise.source import Call, Interceptor, Recurred, Source
-from noisytorch.noise.timeline import Block, Change, Setting, Timeline
+from noisytorch.sources.hooks import redraw_in_training, stop_redrawing
+from noisytorch.sources.site.neuron_noise import NeuronNoise, SiteCall
+from noisytorch.sources.site.state import SiteState
+from noisytorch.sources.source import Call, Interceptor, Recurred, Source
+from noisytorch.sources.timeline import Block, Change, Setting, Timeline
 
 
 def noise_sites(model: nn.Module) -> dict[str, NeuronNoise]:

@@ -17,8 +17,8 @@ from noisytorch.convert.places import (
 )
 from noisytorch.nn.linear import NoisyLinear
 from noisytorch.nn.recurrent import NoisyRNNCell
-from noisytorch.noise.site import NeuronNoise
-from noisytorch.noise.source import Source
+from noisytorch.sources.site.neuron_noise import NeuronNoise
+from noisytorch.sources.source import Source
 
 
 class Slot(NamedTuple):

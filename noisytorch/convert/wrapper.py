@@ -6,7 +6,7 @@ from typing import Any, Self
 from torch import nn
 
 from noisytorch._compat import SharingModule, compiled_inside
-from noisytorch.noise.timeline import Change, Timeline
+from noisytorch.sources.timeline import Change, Timeline
 
 
 class Wrapper(SharingModule):

@@ -19,10 +19,10 @@ from noisytorch._compat import (
 )
 from noisytorch.convert.layers.layout import Use
 from noisytorch.devices.cells.model import CellModel
-from noisytorch.noise.chip import Chip, ChipDraws
-from noisytorch.noise.complex_signals import as_pairs
-from noisytorch.noise.site_pass import SPLIT_LAYER
-from noisytorch.noise.source import Observer, Source
+from noisytorch.noise.tensors import as_pairs
+from noisytorch.sources.chip import Chip, ChipDraws
+from noisytorch.sources.site.routes import SPLIT_LAYER
+from noisytorch.sources.source import Observer, Source
 
 T = TypeVar("T")
 

@@ -17,14 +17,13 @@ from noisytorch.devices.cells.charges import cell_charges
 from noisytorch.devices.cells.gaussian import WeightNoise
 from noisytorch.devices.cells.holding import matrix_of
 from noisytorch.devices.cells.model import CellModel
-from noisytorch.noise.chip import Age, Chip, ChipDraws
-from noisytorch.noise.complex_signals import as_pairs
-from noisytorch.noise.precision import check_resolved
-from noisytorch.noise.prices import Prices
-from noisytorch.noise.source import Activity, Call, Cause, Interceptor, Observer
 from noisytorch.noise.stage import Context, ReadNoise, as_normals, run_stages
-from noisytorch.noise.timeline import Timeline
-from noisytorch.noise.work import Work
+from noisytorch.noise.tensors import as_pairs, check_resolved
+from noisytorch.sources.chip import Age, Chip, ChipDraws
+from noisytorch.sources.prices import Prices
+from noisytorch.sources.source import Activity, Call, Cause, Interceptor, Observer
+from noisytorch.sources.timeline import Timeline
+from noisytorch.sources.work import Work
 
 _EXACT = WeightNoise()
 

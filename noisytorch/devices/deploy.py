@@ -22,11 +22,11 @@ from noisytorch.devices.tiles.programming import Setup
 from noisytorch.devices.tiles.ranges import calibrated
 from noisytorch.devices.tiles.samples import agreed, check_samples, sample_inputs
 from noisytorch.devices.weights import array_slots
-from noisytorch.noise.chip import Age, Chip, ChipState, common_key
-from noisytorch.noise.redrawing import redraw_in_training, stop_redrawing
 from noisytorch.running.batches import as_batches
 from noisytorch.running.losses import Loss
 from noisytorch.running.ranks import await_ranks
+from noisytorch.sources.chip import Age, Chip, ChipState, common_key
+from noisytorch.sources.hooks import redraw_in_training, stop_redrawing
 
 
 @holding_interrupts()

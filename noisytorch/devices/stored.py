@@ -14,10 +14,10 @@ from noisytorch.convert.layers.pieces import Piece
 from noisytorch.convert.places import WEIGHTS
 from noisytorch.convert.slots import slots
 from noisytorch.devices.array import real_values
+from noisytorch.devices.chips import NO_CHIP, cell_arrays
 from noisytorch.devices.tiles.array import TileArray
 from noisytorch.devices.tiles.mapping import centre_bias
 from noisytorch.devices.tiles.matrix import MatrixOnTiles
-from noisytorch.devices.weights import NO_CHIP, cell_arrays
 
 _Shifts = dict[Piece, Tensor]  # What the chip adds to the outputs of each part of a matrix.
 _PROJECTIONS = ("q_proj_weight", "k_proj_weight", "v_proj_weight")

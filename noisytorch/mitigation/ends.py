@@ -15,12 +15,12 @@ from noisytorch.convert.products.operations import ATEN_PRODUCTS
 from noisytorch.convert.sites import changed, watching
 from noisytorch.convert.slots import Slot, slots
 from noisytorch.nn.linear import NoisyLinear
-from noisytorch.noise.site import NeuronNoise
-from noisytorch.noise.source import Source
-from noisytorch.noise.timeline import Setting
 from noisytorch.running.flow import DataFlow, Labels, tensors_in
 from noisytorch.running.inputs import Arguments
 from noisytorch.running.runner import evaluating
+from noisytorch.sources.site.neuron_noise import NeuronNoise
+from noisytorch.sources.source import Source
+from noisytorch.sources.timeline import Setting
 
 
 @dataclass(frozen=True)

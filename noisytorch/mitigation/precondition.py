@@ -26,12 +26,12 @@ from noisytorch.devices.tiles.samples import (
     sample_inputs,
 )
 from noisytorch.devices.tiles.state import Key
-from noisytorch.noise.timeline import Block, Setting
 from noisytorch.running.batches import as_batches
 from noisytorch.running.inputs import TakeOutput, as_arguments
 from noisytorch.running.losses import Loss, LossChoice
 from noisytorch.running.ranks import await_ranks, gather
 from noisytorch.running.runner import evaluating
+from noisytorch.sources.timeline import Block, Setting
 from noisytorch.task.scoring import numbered_draw
 
 _PRIOR_ROWS = 4  # Each input's variance is drawn towards the typical one, as by this many rows.

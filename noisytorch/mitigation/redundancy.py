@@ -9,7 +9,7 @@ from noisytorch.convert.select import Selector
 from noisytorch.convert.sites import select_sites
 from noisytorch.convert.slots import Slot
 from noisytorch.mitigation.neurons import NeuronCount, best_pilot_level, count_neurons, reach
-from noisytorch.noise.redundancy import Redundancy
+from noisytorch.noise.law_stage import Redundancy
 from noisytorch.running.inputs import as_arguments
 from noisytorch.running.runner import evaluating
 

@@ -17,11 +17,11 @@ from noisytorch.convert.wrapper import Wrapper
 from noisytorch.devices.boundless import CellState
 from noisytorch.devices.tiles.state import TileState
 from noisytorch.mitigation.ends import Ends, ends_by_running, ends_by_structure
+from noisytorch.noise.law_stage import Redundancy
 from noisytorch.noise.laws.gaussian import Noise
-from noisytorch.noise.redundancy import Redundancy
-from noisytorch.noise.site_state import SiteState
-from noisytorch.noise.timeline import Block, Change, Timeline
 from noisytorch.running.inputs import Arguments, as_arguments
+from noisytorch.sources.site.state import SiteState
+from noisytorch.sources.timeline import Block, Change, Timeline
 
 
 class _SiteWrapper(Wrapper):

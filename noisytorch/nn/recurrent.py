@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from noisytorch._checks import check_activation, check_positive
 from noisytorch.nn.product import Multiplying
 from noisytorch.noise.law import NoiseLaw
-from noisytorch.noise.site import NeuronNoise
+from noisytorch.sources.site.neuron_noise import NeuronNoise
 
 
 class NoisyRNNCell(Multiplying, nn.RNNCell):

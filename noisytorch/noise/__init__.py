@@ -1,1 +1,1 @@
-"""Noise laws, and the site that applies one."""
+"""Noise laws, their random draws, and the stages that apply them to a tensor."""

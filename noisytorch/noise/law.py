@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from noisytorch._checks import check_level
-from noisytorch.noise import complex_signals
+from noisytorch.noise import tensors
 from noisytorch.noise.error_model import (
     ANY_SHAPE,
     ErrorModel,
@@ -101,7 +101,7 @@ class Draw:
         ask = Ask(self._prefix + kind, device, shared, times, per)
         if circular and self._signal.is_complex():
             other = Ask(ask.kind, -1 - device, shared, times, per)
-            return complex_signals.circular(self._once(ask), self._once(other))
+            return tensors.circular(self._once(ask), self._once(other))
         return self._once(ask)
 
     def _once(self, ask: Ask) -> Tensor:

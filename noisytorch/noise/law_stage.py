@@ -2,21 +2,48 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from noisytorch._checks import MOST_DRAWS
-from noisytorch.noise.complex_signals import real_like
+from noisytorch._checks import MOST_DRAWS, as_float, check_count
 from noisytorch.noise.first_order import Neuron, plain_variance, sensitivity, shared_variance
 from noisytorch.noise.law import Ask, Draw, NoiseLaw
 from noisytorch.noise.laws.gaussian import KINDS
-from noisytorch.noise.redundancy import Redundancy
 from noisytorch.noise.stage import Context, FirstOrder, Gaussian, Normals, Stage
+from noisytorch.noise.tensors import real_like
 
 DISTORTION = "distortion"
 GAIN_FLOOR = 0.25  # Pilots never report a smaller gain, so they amplify at most fourfold.
 _ELEMENTS_AT_ONCE = 2**22  # Of the copies of a signal.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Redundancy:
+    """The extra neurons that mitigate a site's noise.
+
+    Attributes:
+        copies: Neurons that carry each signal, and are averaged.
+        ghosts: Neurons with no input, whose mean is subtracted from the layer.
+        pilots: Neurons held at `pilot_level`, whose measured gain divides the layer.
+        pilot_level: In the signal's units.
+    """
+
+    copies: int = 1
+    ghosts: int = 0
+    pilots: int = 0
+    pilot_level: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, least in (("copies", 1), ("ghosts", 0), ("pilots", 0)):
+            object.__setattr__(self, name, check_count(name, getattr(self, name), least))
+        level = None if self.pilot_level is None else as_float("pilot_level", self.pilot_level)
+        if self.pilots and not (level and math.isfinite(level)):
+            raise ValueError(f"Pilots need a finite pilot_level other than 0, but it is {level}.")
+        object.__setattr__(self, "pilot_level", level if self.pilots else None)
+
+
 _NO_EXTRAS = Redundancy()
 
 

@@ -1,6 +1,5 @@
 """Settings of a law that differ from neuron to neuron."""
 
-from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any
 
@@ -9,8 +8,7 @@ import torch
 from torch import Tensor
 
 from noisytorch._checks import check_level, is_several
-from noisytorch.noise.complex_signals import real_like
-from noisytorch.noise.constants import constant_like
+from noisytorch.noise.tensors import constant_like, real_like
 
 
 class ComparedByValue:
@@ -49,20 +47,6 @@ def check_levels(name: str, levels: Any) -> Any:
     values = check_values(name, levels)
     least = check_level(name, values.min())
     return values if values.numel() > 1 and values.any() else least
-
-
-def check_fit(values: Sequence[int], signal: Sequence[int], dims: Sequence[int]) -> None:
-    """Raise unless values of this shape go with a signal's neurons, in a way that is plain."""
-    long = [at for at in range(-len(values), 0) if values[at] > 1]
-    fits = len(values) <= len(signal) and all(
-        at in dims and values[at] == signal[at] for at in long
-    )
-    if long and not (fits and len(values) >= -dims[0]):
-        raise ValueError(
-            f"A law has values shaped {tuple(values)}, but its signal is {tuple(signal)}, with the "
-            f"neurons in {tuple(dims)}. Give each site its own with set_noise, shaped (neurons,) "
-            "or, after a 2-D convolution, (channels, 1, 1)."
-        )
 
 
 def fitted(values: Tensor, signal: Tensor) -> Tensor:

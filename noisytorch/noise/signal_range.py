@@ -8,8 +8,8 @@ from torch import Tensor
 
 from noisytorch._checks import check_bits, check_level
 from noisytorch._compat import is_eager
-from noisytorch.noise.complex_signals import on_parts
 from noisytorch.noise.stage import Context, Normals, Stage
+from noisytorch.noise.tensors import on_parts
 
 
 @dataclass(frozen=True)

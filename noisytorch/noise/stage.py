@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from noisytorch.noise.complex_signals import circular, real_like
 from noisytorch.noise.draws import White, fresh_normals
 from noisytorch.noise.law import Ask, FullScale, TileView
+from noisytorch.noise.tensors import circular, real_like
 
 # `normals(ask, role, size, like)` returns standard normals with the dtype and device of `like`.
 # The role is "layer" for a shared draw, and else "neuron", "ghost", "pilot" or "read".

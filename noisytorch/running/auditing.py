@@ -16,10 +16,10 @@ from noisytorch.convert.places import AFTER, CONVERTER, LATE, STEP, WEIGHTS
 from noisytorch.convert.products.operations import ATEN_PRODUCTS
 from noisytorch.convert.sites import intercepting, noiseless
 from noisytorch.convert.slots import slots
-from noisytorch.noise.source import Call
 from noisytorch.running.flow import DataFlow, Labels, tensors_in
 from noisytorch.running.inputs import as_arguments
 from noisytorch.running.runner import evaluating
+from noisytorch.sources.source import Call
 
 
 @dataclass(frozen=True, repr=False)

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from noisytorch.convert.sites import changed
-from noisytorch.noise.timeline import Setting
 from noisytorch.running.flow import tensors_in
 from noisytorch.running.generators import bookmark
 from noisytorch.running.inputs import Arguments
 from noisytorch.running.runner import Runner
+from noisytorch.sources.timeline import Setting
 
 
 def ideal_pass(runner: Runner, arguments: Arguments) -> Tensor:

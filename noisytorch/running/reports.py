@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
 from noisytorch._display import Tabular
-from noisytorch.noise.chip import describe_chips
+from noisytorch.sources.chip import describe_chips
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes as Axes

@@ -17,11 +17,11 @@ from noisytorch.convert.layers.kinds import walk
 from noisytorch.convert.places import attached
 from noisytorch.convert.sites import changed
 from noisytorch.convert.slots import slots
-from noisytorch.noise.complex_signals import as_pairs
-from noisytorch.noise.site import restart_memories
-from noisytorch.noise.source import Source
+from noisytorch.noise.tensors import as_pairs
 from noisytorch.running.inputs import Arguments, TakeOutput, first_tensor
 from noisytorch.running.widening import widened
+from noisytorch.sources.site.neuron_noise import restart_memories
+from noisytorch.sources.source import Source
 
 T = TypeVar("T")
 _STATE = (Tensor, dict, list, deque, tuple, SimpleNamespace)

@@ -12,8 +12,8 @@ from noisytorch.convert.layers.recurrent.ahead import gain_and_offset
 from noisytorch.convert.layers.recurrent.steps import Loop, State
 from noisytorch.convert.slots import Slot
 from noisytorch.noise.signal_range import Range
-from noisytorch.noise.source import Observer, Source
 from noisytorch.noise.stage import Context, Normals, Stage, new_normals
+from noisytorch.sources.source import Observer, Source
 
 
 class Term(NamedTuple):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from noisytorch._display import progress_bar
-from noisytorch.noise.precision import as_double
+from noisytorch.noise.tensors import as_double
 from noisytorch.snr.budget.sampled import sampled_budget
 from noisytorch.snr.budget.shares import Budget
 from noisytorch.snr.costs import Costs

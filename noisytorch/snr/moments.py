@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from noisytorch._compat import is_bare
-from noisytorch.noise.precision import as_double
+from noisytorch.noise.tensors import as_double
 
 
 def difference(first: Tensor, second: Tensor) -> Tensor:

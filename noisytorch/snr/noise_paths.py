@@ -15,7 +15,6 @@ from noisytorch.convert.layers.recurrent.steps import Loop, State
 from noisytorch.convert.sites import intercepting
 from noisytorch.convert.slots import Slot
 from noisytorch.noise.law import Ask
-from noisytorch.noise.source import Call, HeldMatrix, Source
 from noisytorch.noise.stage import Context, Normals, Stage
 from noisytorch.running.flow import DataFlow, Labels
 from noisytorch.running.generators import foreign_states
@@ -24,6 +23,7 @@ from noisytorch.running.runner import Runner
 from noisytorch.snr.continuity import Shape, is_random, multiplications, name_of, shape_of
 from noisytorch.snr.fast_steps import NATIVE_RECURRENCES
 from noisytorch.snr.given_draws import GivenDraws, Term
+from noisytorch.sources.source import Call, HeldMatrix, Source
 
 # A label is NOISY, or a pair of a `Shape` and the cause that an error would name.
 NOISY = "noisy"

@@ -4,7 +4,7 @@ import torch
 
 from noisytorch.convert.scaling import Scaled
 from noisytorch.convert.sites import changed
-from noisytorch.noise.precision import as_double
+from noisytorch.noise.tensors import as_double
 from noisytorch.snr.moments import Figures, difference, relative_error
 from noisytorch.snr.sampler import Sampler
 

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from noisytorch._checks import check_count
 from noisytorch._display import Table
-from noisytorch.noise.layout import check_dims_fit
 from noisytorch.running.reports import (
     Axes,
     ChipReport,
@@ -18,6 +17,7 @@ from noisytorch.running.reports import (
 )
 from noisytorch.snr.moments import Figures, difference
 from noisytorch.snr.sampler import Sampler
+from noisytorch.sources.site.dims import check_dims_fit
 
 _MOST_ROWS = 10
 _MOST_POINTS = 5000

@@ -10,10 +10,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.parameter import is_lazy
 
 from noisytorch.convert.sites import intercepting, select_sites
-from noisytorch.devices.weights import ages_of, chips_of, which_chips
-from noisytorch.noise.chip import with_key
+from noisytorch.devices.chips import ages_of, chips_of, which_chips
 from noisytorch.noise.draws import draw_key
-from noisytorch.noise.timeline import Block
 from noisytorch.running.inputs import Arguments, TakeOutput, as_arguments
 from noisytorch.running.repeatable import ideal_pass, repeatable_pass
 from noisytorch.running.runner import Runner, evaluating, frozen
@@ -21,6 +19,8 @@ from noisytorch.snr.backward import without_vmap_warnings
 from noisytorch.snr.fast_steps import FastSteps
 from noisytorch.snr.given_draws import GivenDraws, TermDraw, TermRounding
 from noisytorch.snr.noise_paths import NoisePaths, trace_noise
+from noisytorch.sources.chip import with_key
+from noisytorch.sources.timeline import Block
 
 _ELEMENTS_PER_BATCH = 2**19  # In the largest signal of a batch of repeats.
 _ELEMENTS_PER_OPERATION = 3 * 2**16  # On average, in a model that makes many small steps.

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from noisytorch.noise.precision import as_double
+from noisytorch.noise.tensors import as_double
 from noisytorch.snr.moments import Moments, difference, relative_error
 
 MARGIN = 1.1  # On the passes that seem to be needed.

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from noisytorch._checks import MOST_DRAWS, check_count, check_flag, check_number
 from noisytorch._display import Table, Tabular, duration
 from noisytorch._interrupts import holding_interrupts
-from noisytorch.devices.weights import ages_of, checked_ages
+from noisytorch.devices.chips import ages_of, checked_ages
 from noisytorch.noise.draws import rank
 from noisytorch.running.error_bars import standard_error
 from noisytorch.running.ranks import await_ranks, gather, ranks

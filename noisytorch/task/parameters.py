@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from noisytorch._display import listing
 from noisytorch.convert.places import CONVERTER
 from noisytorch.convert.slots import Slot, slots
-from noisytorch.devices.weights import chips_of
-from noisytorch.noise.chip import Age
-from noisytorch.noise.timeline import Block, Setting, Timeline
+from noisytorch.devices.chips import chips_of
+from noisytorch.sources.chip import Age
+from noisytorch.sources.timeline import Block, Setting, Timeline
 
 Path = tuple[str, ...]  # Of attributes, from a source's settings.
 BITS = ("input_bits", "output_bits", "weight_bits")

@@ -13,11 +13,11 @@ from noisytorch._interrupts import call_users
 from noisytorch.convert.scaling import active_sources, scaled_noise
 from noisytorch.convert.sites import noiseless
 from noisytorch.convert.slots import slots
-from noisytorch.devices.weights import ages_of, chips_of, which_chips
-from noisytorch.noise.chip import Age, common_key
+from noisytorch.devices.chips import ages_of, chips_of, which_chips
 from noisytorch.noise.draws import own_streams, salted_keys
 from noisytorch.running.repeatable import refusing_own_randomness
 from noisytorch.running.runner import Runner, evaluating
+from noisytorch.sources.chip import Age, common_key
 
 Metric = Callable[[Any], Any]
 

@@ -8,7 +8,7 @@ from torch import nn
 from noisytorch._checks import check_count, check_level
 from noisytorch._interrupts import holding_interrupts
 from noisytorch.convert.scaling import scaled_noise
-from noisytorch.noise.chip import describe_chips
+from noisytorch.sources.chip import describe_chips
 from noisytorch.task.crossing import NoCrossing, Search
 from noisytorch.task.parameters import BITS, Parameter, find_parameter
 from noisytorch.task.scoring import Metric, Scorer, check_scales, scoring

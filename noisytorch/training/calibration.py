@@ -13,9 +13,9 @@ from noisytorch._compat import running_node, tree_map_only
 from noisytorch.convert.sites import changed
 from noisytorch.convert.slots import Slot, slots
 from noisytorch.devices.ranges.peaks import pooled_peaks, robust_peak
-from noisytorch.noise.site import NeuronNoise
-from noisytorch.noise.timeline import Setting
 from noisytorch.running.ranks import gather
+from noisytorch.sources.site.neuron_noise import NeuronNoise
+from noisytorch.sources.timeline import Setting
 from noisytorch.training.lightning_internals import replacing
 
 Call = partial[Any]

@@ -16,11 +16,11 @@ from noisytorch.config import load_noise_config, noise_config
 from noisytorch.convert.scaling import following, following_slots, required_sources, scaled_noise
 from noisytorch.convert.sites import changed
 from noisytorch.convert.slots import Slot, slots
+from noisytorch.devices.chips import checked_ages
 from noisytorch.devices.ranges.learning import learned_ranges
 from noisytorch.devices.ranges.peaks import signal_peaks
-from noisytorch.devices.weights import checked_ages
-from noisytorch.noise.timeline import Setting
 from noisytorch.running.ranks import gather
+from noisytorch.sources.timeline import Setting
 from noisytorch.task.scoring import numbered_draw
 from noisytorch.training import calibration, lightning_internals
 from noisytorch.training.chips import CLIP, Ages, checked_limit, clip_trained, on_chip

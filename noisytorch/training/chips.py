@@ -12,12 +12,12 @@ from noisytorch._checks import check_positive
 from noisytorch.convert.attach import Model
 from noisytorch.convert.slots import Slot, slots
 from noisytorch.devices.array import ChipArray
+from noisytorch.devices.chips import checked_ages, required_chips
 from noisytorch.devices.deploy import tiled_slots
 from noisytorch.devices.tiles.array import TileArray
-from noisytorch.devices.weights import checked_ages, required_chips
-from noisytorch.noise.chip import Age
 from noisytorch.noise.draws import draw_key
-from noisytorch.noise.timeline import Block
+from noisytorch.sources.chip import Age
+from noisytorch.sources.timeline import Block
 
 Ages = Iterable[float] | float | None
 CLIP = 2.5  # Times the RMS of a column. It is also what aihwkit-lightning's guide uses.

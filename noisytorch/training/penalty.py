@@ -12,14 +12,14 @@ from noisytorch._compat import tree_map_only
 from noisytorch._interrupts import holding_interrupts
 from noisytorch.convert.scaling import active_sources, following_slots
 from noisytorch.convert.sites import intercepting
-from noisytorch.noise.complex_signals import as_pairs
 from noisytorch.noise.draws import fresh_normals
-from noisytorch.noise.site_state import SiteState
-from noisytorch.noise.source import Observer, Source
 from noisytorch.noise.stage import Context, Normals, Stage
-from noisytorch.noise.timeline import Block, Setting
+from noisytorch.noise.tensors import as_pairs
 from noisytorch.running.inputs import Arguments, TakeOutput, as_arguments
 from noisytorch.running.runner import evaluating
+from noisytorch.sources.site.state import SiteState
+from noisytorch.sources.source import Observer, Source
+from noisytorch.sources.timeline import Block, Setting
 
 _UNSCALED = Setting("scale", 1.0)
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import noisytorch as nt
-from noisytorch.devices.weights import cell_arrays
+from noisytorch.devices.chips import cell_arrays
 from tests.statistics import assert_mean, assert_std
 
 

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.nn.utils import parametrizations
 
 import noisytorch as nt
-from noisytorch.devices.weights import cell_arrays
+from noisytorch.devices.chips import cell_arrays
 from tests.models import Calls, mlp, seeded, tiny_pretrained
 from tests.statistics import SIGMAS, assert_mean, assert_std
 

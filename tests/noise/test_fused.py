@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import noisytorch as nt
 from noisytorch.noise.draws import draw_key
-from noisytorch.noise.laws.gaussian_pass import plain_noise
+from noisytorch.sources.site.fused import plain_noise
 from tests.models import ALL_FOUR, EACH_KIND, seeded
 from tests.statistics import assert_mean
 

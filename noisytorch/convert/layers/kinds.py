@@ -6,7 +6,7 @@ from torch import nn
 
 from noisytorch._compat import Convolution, child_table
 from noisytorch.convert.wrapper import unwrapped
-from noisytorch.noise.source import Source
+from noisytorch.sources.source import Source
 
 STEPPED = (nn.MultiheadAttention, nn.RNNBase)  # Our own steps stand in for their `forward`.
 _WEIGHT_TYPES = (nn.Linear, Convolution, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from noisytorch.noise import complex_signals
+from noisytorch.noise import tensors
 from noisytorch.noise.error_model import safe_root
 from noisytorch.noise.stage import Context, ReadNoise, run_stages
 
@@ -78,9 +78,7 @@ class Matrix(NamedTuple):
     ) -> Tensor:
         """Add read noise to `multiply(signal, weight)`. `summed` is that for a weight of ones."""
         for read in self.reads:
-            power = complex_signals.power(
-                signal.float() if signal.dtype == torch.float16 else signal
-            )
+            power = tensors.power(signal.float() if signal.dtype == torch.float16 else signal)
             if read.spread.ndim:
                 power = multiply(power, read.spread.to(power.dtype).square())
                 read = read._replace(spread=power.new_ones(()))

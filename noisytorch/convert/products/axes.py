@@ -16,7 +16,7 @@ from noisytorch.convert.products.origins import (
     Origins,
     TensorTable,
 )
-from noisytorch.noise.site import NeuronNoise
+from noisytorch.sources.site.neuron_noise import NeuronNoise
 
 Dims = tuple[int, ...]  # Negative and ascending.
 

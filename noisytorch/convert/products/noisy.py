@@ -13,7 +13,7 @@ from noisytorch.convert.products.on_tiles import multiply_on_tiles
 from noisytorch.convert.products.operations import Product
 from noisytorch.convert.products.origins import Stored, replay
 from noisytorch.convert.products.uses import note_use
-from noisytorch.noise.site import NeuronNoise
+from noisytorch.sources.site.neuron_noise import NeuronNoise
 
 
 class Sources(NamedTuple):

@@ -40,7 +40,7 @@ from noisytorch.convert.products.origins import (
     merged,
 )
 from noisytorch.convert.slots import slots
-from noisytorch.noise.site import NeuronNoise
+from noisytorch.sources.site.neuron_noise import NeuronNoise
 
 _MIXING = ("add", "add_", "__add__", "__radd__", "__iadd__", "sub", "__sub__", "__rsub__", "cat")
 _METADATA = frozenset(("device", "dim", "dtype", "ndim", "shape", "size"))

@@ -6,9 +6,9 @@ A charge is the product of the loss's slope against the weights with an error in
 from collections.abc import Callable
 
 from noisytorch.devices.cells.model import CellModel
-from noisytorch.noise.chip import ChipDraws
 from noisytorch.noise.law_stage import DISTORTION
-from noisytorch.noise.source import Cause
+from noisytorch.sources.chip import ChipDraws
+from noisytorch.sources.source import Cause
 
 COMPENSATION = "drift compensation"  # The kind of the draws of the reads that measure drift.
 

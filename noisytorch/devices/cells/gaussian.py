@@ -14,7 +14,7 @@ from noisytorch._checks import check_flag, check_level
 from noisytorch._display import without_defaults
 from noisytorch.convert.layers.matrix import Matrix, Read
 from noisytorch.devices.cells.model import CellDraw, CellModel, Seconds
-from noisytorch.noise.chip import CellNormals, Streams
+from noisytorch.sources.chip import CellNormals, Streams
 
 
 @dataclass(frozen=True, repr=False)

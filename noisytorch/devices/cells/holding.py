@@ -11,8 +11,8 @@ from noisytorch._compat import is_bare
 from noisytorch.convert.layers.layout import Layout
 from noisytorch.convert.layers.matrix import Matrix, Read
 from noisytorch.devices.cells.model import CellModel, Devices, Seconds, by_sign
-from noisytorch.noise.chip import CellNormals, ChipDraws
-from noisytorch.noise.complex_signals import as_pairs
+from noisytorch.noise.tensors import as_pairs
+from noisytorch.sources.chip import CellNormals, ChipDraws
 
 
 class Held(NamedTuple):

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from noisytorch._checks import check_flag, check_level
 from noisytorch.convert.layers.matrix import Matrix, Read
-from noisytorch.noise.chip import CellNormals, Streams
 from noisytorch.noise.error_model import (
     ANY_SHAPE,
     ErrorModel,
@@ -20,6 +19,7 @@ from noisytorch.noise.error_model import (
     mean_and_spread,
     probe_values,
 )
+from noisytorch.sources.chip import CellNormals, Streams
 
 Seconds = float | Tensor  # Compiled code gives a tensor to a model that `traces_age`.
 _Key = tuple[str, int, str]  # A draw's kind, device and `per`.

@@ -9,7 +9,7 @@ from noisytorch._checks import check_flag, check_level
 from noisytorch._display import without_defaults
 from noisytorch.convert.layers.matrix import Matrix
 from noisytorch.devices.cells.model import CellDraw, CellModel, Devices, by_sign
-from noisytorch.noise.chip import Streams
+from noisytorch.sources.chip import Streams
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

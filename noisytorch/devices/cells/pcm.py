@@ -9,7 +9,7 @@ from torch import Tensor
 from noisytorch._checks import check_level, check_numbers, check_positive
 from noisytorch.devices.cells.model import CellDraw, Devices, Seconds
 from noisytorch.devices.cells.pairs import DevicePairs
-from noisytorch.noise.chip import Streams
+from noisytorch.sources.chip import Streams
 
 _KINDS = (("programming", "chip"), ("drift", "chip"), ("read", "age"))
 

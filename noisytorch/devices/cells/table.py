@@ -19,7 +19,7 @@ from noisytorch.devices.cells.table_readings import (
     clock,
     readings_by_age,
 )
-from noisytorch.noise.constants import constant_like
+from noisytorch.noise.tensors import constant_like
 from noisytorch.running.reports import Figure, new_figure
 
 _SCORES = np.linspace(-4, 4, 65)  # The standard normals at whose quantiles errors are kept.

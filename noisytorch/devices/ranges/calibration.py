@@ -21,12 +21,12 @@ from noisytorch.convert.sites import select_sites
 from noisytorch.convert.slots import Slot, slots
 from noisytorch.devices.ranges.peaks import pooled_peaks, robust_peak, signal_peaks
 from noisytorch.noise.laws.gaussian import Noise
-from noisytorch.noise.site import NeuronNoise
-from noisytorch.noise.site_state import SiteState
 from noisytorch.running.auditing import audit
 from noisytorch.running.batches import as_batches
 from noisytorch.running.inputs import as_arguments
 from noisytorch.running.ranks import await_ranks, gather
+from noisytorch.sources.site.neuron_noise import NeuronNoise
+from noisytorch.sources.site.state import SiteState
 
 
 class _Default(Enum):

@@ -14,9 +14,9 @@ from noisytorch._compat import after_backward, backward_number
 from noisytorch.convert.scaling import required_sources
 from noisytorch.convert.slots import Slot, slots
 from noisytorch.devices.tiles.array import TileArray
-from noisytorch.noise.learned import log_factors
-from noisytorch.noise.site import NeuronNoise
 from noisytorch.running.ranks import average_gradients, ranks
+from noisytorch.sources.learned import log_factors
+from noisytorch.sources.site.neuron_noise import NeuronNoise
 
 # `choose(label, shape, present)` returns the parameter that some ranges are to have, or None.
 Choose = Callable[[str, tuple[int, ...], Any], Any]

@@ -12,10 +12,10 @@ from torch.nn.utils.rnn import pad_sequence
 
 from noisytorch.convert.sites import watching
 from noisytorch.convert.slots import Slot
-from noisytorch.noise.site import NeuronNoise
 from noisytorch.running.flow import tensors_in
 from noisytorch.running.runner import Runner, evaluating
 from noisytorch.running.sample_axes import batch_is_second
+from noisytorch.sources.site.neuron_noise import NeuronNoise
 
 FEWEST_SAMPLES = 10  # Among fewer, none is a glitch.
 _RARE, _FENCE = 0.02, 30.0  # This share, or one, may be glitches, if over so many times the rest.

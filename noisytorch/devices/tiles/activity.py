@@ -14,8 +14,8 @@ from noisytorch.devices.tiles.held import Tiles
 from noisytorch.devices.tiles.mapping import mapped_inputs
 from noisytorch.devices.tiles.reading import drive, sample_ranges
 from noisytorch.devices.tiles.stage import INPUTS, unscaled
-from noisytorch.noise.prices import Prices
-from noisytorch.noise.work import Work
+from noisytorch.sources.prices import Prices
+from noisytorch.sources.work import Work
 
 
 class Variant(Protocol):

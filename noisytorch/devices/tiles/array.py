@@ -12,8 +12,8 @@ from noisytorch.devices.tiles.call import multiply
 from noisytorch.devices.tiles.crossbar import Crossbar
 from noisytorch.devices.tiles.matrix import MatrixOnTiles
 from noisytorch.devices.tiles.state import Key, TileState, finish
-from noisytorch.noise.chip import Chip
-from noisytorch.noise.timeline import Timeline
+from noisytorch.sources.chip import Chip
+from noisytorch.sources.timeline import Timeline
 
 
 class TileArray(ChipArray):

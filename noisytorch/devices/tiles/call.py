@@ -17,8 +17,8 @@ from noisytorch.devices.tiles.held import Tiles
 from noisytorch.devices.tiles.mapping import mapped_inputs, unmapped_inputs
 from noisytorch.devices.tiles.matrix import MatrixOnTiles
 from noisytorch.devices.tiles.reading import READ_NOISE, Watched, read_tiles
-from noisytorch.noise.precision import check_resolved
-from noisytorch.noise.source import Activity, Call, Cause, Errors, Observer
+from noisytorch.noise.tensors import check_resolved
+from noisytorch.sources.source import Activity, Call, Cause, Errors, Observer
 
 
 def multiply(

@@ -9,9 +9,9 @@ from noisytorch.devices.cells.charges import cell_charges
 from noisytorch.devices.tiles.held import Tiles
 from noisytorch.devices.tiles.mapping import mapped_inputs, mapped_weights
 from noisytorch.devices.tiles.programming import Setup, in_cells, targets
-from noisytorch.noise.chip import ChipDraws
-from noisytorch.noise.precision import as_double
-from noisytorch.noise.source import Cause
+from noisytorch.noise.tensors import as_double
+from noisytorch.sources.chip import ChipDraws
+from noisytorch.sources.source import Cause
 
 
 def tile_charges(

@@ -23,8 +23,8 @@ from noisytorch.devices.cells.charges import COMPENSATION
 from noisytorch.devices.cells.holding import is_plain
 from noisytorch.devices.tiles.held import Tiles
 from noisytorch.devices.tiles.reading import Drive, Watched, sensed
-from noisytorch.noise.chip import ChipDraws, Streams
 from noisytorch.noise.signal_range import Range
+from noisytorch.sources.chip import ChipDraws, Streams
 
 _STEPS = 12  # Of the converter, that full weights must span. In the standard tile, one spans 12.7.
 

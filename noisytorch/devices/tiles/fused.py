@@ -11,8 +11,8 @@ from torch import Tensor
 from noisytorch.devices.tiles.held import TINY, Tiles
 from noisytorch.devices.tiles.reading import NEARLY
 from noisytorch.noise.draws import draw_key
-from noisytorch.noise.laws.gaussian_pass import gaussian_response
 from noisytorch.noise.signal_range import Range
+from noisytorch.sources.site.fused import gaussian_response
 
 _NOTHING = np.empty(0, np.float32)
 _NO_PATCHES = np.empty((0, 0, 0), np.float32), np.empty((0, 0), np.int64)

@@ -12,10 +12,10 @@ from noisytorch.devices.tiles.fused import read_fused
 from noisytorch.devices.tiles.held import Tiles
 from noisytorch.devices.tiles.mapping import mapped_inputs, unmapped_inputs
 from noisytorch.devices.tiles.reading import sample_ranges
-from noisytorch.noise.chip import Chip
 from noisytorch.noise.draws import draw_key
-from noisytorch.noise.laws.gaussian_pass import apply_noise, gaussian_response
 from noisytorch.noise.signal_range import Range
+from noisytorch.sources.chip import Chip
+from noisytorch.sources.site.fused import apply_noise, gaussian_response
 
 _NO_KEY = torch.tensor(0, device="cpu")
 

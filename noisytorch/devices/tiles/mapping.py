@@ -8,7 +8,7 @@ from torch import Tensor
 
 from noisytorch._compat import without_transforms
 from noisytorch.devices.tiles.grid import Grid
-from noisytorch.noise.constants import constant_like
+from noisytorch.noise.tensors import constant_like
 
 _DENSE = 64  # Up to this size, one matrix product simulates a Hadamard transform soonest.
 

@@ -17,9 +17,9 @@ from noisytorch.devices.tiles.held import Tiles
 from noisytorch.devices.tiles.mapping import centre_bias, mapped_weights
 from noisytorch.devices.tiles.programming import Setup, program_tiles
 from noisytorch.devices.tiles.state import TileState
-from noisytorch.noise.chip import ChipDraws
-from noisytorch.noise.learned import unit_factor
-from noisytorch.noise.source import Cause
+from noisytorch.sources.chip import ChipDraws
+from noisytorch.sources.learned import unit_factor
+from noisytorch.sources.source import Cause
 
 _PLAIN = Setup()
 

@@ -17,10 +17,10 @@ from noisytorch.devices.tiles.grid import Grid
 from noisytorch.devices.tiles.held import TINY, Tiles
 from noisytorch.devices.tiles.mapping import Mapping, centre_bias, mapped_weights
 from noisytorch.devices.tiles.wires import estimated, losses, through_wires
-from noisytorch.noise.chip import ChipDraws
-from noisytorch.noise.constants import constant_like
-from noisytorch.noise.learned import factor_of
 from noisytorch.noise.signal_range import Range
+from noisytorch.noise.tensors import constant_like
+from noisytorch.sources.chip import ChipDraws
+from noisytorch.sources.learned import factor_of
 
 _LEFT_BY_WIRES, _MOST_ROUNDS = 1e-3, 12
 _LARGE = 2**16

@@ -14,8 +14,8 @@ from noisytorch.devices.tiles.mapping import Mapping, mapped_inputs, mapped_weig
 from noisytorch.devices.tiles.programming import Setup, Tiles, program_tiles
 from noisytorch.devices.tiles.reading import drive, read_tiles
 from noisytorch.devices.tiles.samples import InputSample
-from noisytorch.noise.chip import Chip
 from noisytorch.noise.draws import own_streams
+from noisytorch.sources.chip import Chip
 
 WORTHWHILE = 0.99  # A choice must leave at most this share of the error to replace a plainer one.
 _ROUNDING = 1e-11  # Of the output's power, where errors stop counting.

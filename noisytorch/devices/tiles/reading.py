@@ -20,7 +20,6 @@ from noisytorch.noise.draws import White, draw_key, normals
 from noisytorch.noise.error_model import safe_root
 from noisytorch.noise.law import Ask, TileView
 from noisytorch.noise.law_stage import LawStage
-from noisytorch.noise.laws.gaussian_pass import kernel_normals
 from noisytorch.noise.signal_range import Clipping, Range, Rounding
 from noisytorch.noise.stage import (
     Context,
@@ -32,6 +31,7 @@ from noisytorch.noise.stage import (
     new_normals,
     run_stages,
 )
+from noisytorch.sources.site.fused import kernel_normals
 
 NEARLY = 1 - 1e-6  # Half of the top level is a tie, which float errors must not decide.
 READ_NOISE = "read noise"

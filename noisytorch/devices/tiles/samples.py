@@ -18,12 +18,12 @@ from noisytorch.devices.tiles.matrix import MatrixOnTiles
 from noisytorch.devices.tiles.programming import Setup
 from noisytorch.devices.tiles.state import Key
 from noisytorch.noise.draws import rank
-from noisytorch.noise.source import Call, Source
 from noisytorch.running.inputs import Arguments, NoTensorError, as_arguments
 from noisytorch.running.losses import Loss
 from noisytorch.running.ranks import gather, ranks
 from noisytorch.running.runner import Runner, evaluating, frozen
 from noisytorch.running.sample_axes import find_sample_axes
+from noisytorch.sources.source import Call, Source
 
 _ROWS = 1024
 _MOST_VALUES = 2**25  # Into and out of the tiles, in one backward pass.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from noisytorch.noise.law import NoiseLaw, ScaledLaw, check_noise
-from noisytorch.noise.prices import Prices
+from noisytorch.sources.prices import Prices
 
 INPUTS, SUMS = "inputs", "sums"
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from noisytorch.convert.layers.pieces import Piece
 from noisytorch.devices.tiles.crossbar import Crossbar
 from noisytorch.devices.tiles.programming import Setup
-from noisytorch.noise.source import Interceptor
+from noisytorch.sources.source import Interceptor
 
 Key = tuple[str, Piece]  # The name of a stored tensor, and a matrix within it.
 

@@ -13,9 +13,9 @@ from noisytorch.devices.tiles.crossbar import Crossbar, Wires
 from noisytorch.devices.tiles.grid import Grid
 from noisytorch.devices.tiles.mapping import Mapping
 from noisytorch.devices.tiles.programming import Setup
-from noisytorch.noise.chip import Chip
-from noisytorch.noise.learned import log_factors
 from noisytorch.noise.storing import as_data, from_data
+from noisytorch.sources.chip import Chip
+from noisytorch.sources.learned import log_factors
 
 
 def describe_tiles(array: TileArray) -> dict[str, Any]:

@@ -28,13 +28,13 @@ from noisytorch.mitigation.planning.tile_options import (
     pool_rounding,
     raise_small_losses,
 )
-from noisytorch.noise.prices import Prices
-from noisytorch.noise.redundancy import Redundancy
-from noisytorch.noise.site import SiteActivity
-from noisytorch.noise.site_state import SiteState
-from noisytorch.noise.timeline import Block, Setting
-from noisytorch.noise.work import Work
+from noisytorch.noise.law_stage import Redundancy
 from noisytorch.running.runner import evaluating
+from noisytorch.sources.prices import Prices
+from noisytorch.sources.site.neuron_noise import SiteActivity
+from noisytorch.sources.site.state import SiteState
+from noisytorch.sources.timeline import Block, Setting
+from noisytorch.sources.work import Work
 from noisytorch.task.costing.usage import Usage
 
 _STANDS_OUT = 0.15  # The share of the loss from which rounding is known well enough.

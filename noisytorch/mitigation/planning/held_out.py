@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from noisytorch.noise.precision import as_double
+from noisytorch.noise.tensors import as_double
 from noisytorch.running.batches import as_batches
 from noisytorch.running.error_bars import ratio_bar
 from noisytorch.running.inputs import Arguments, TakeOutput, as_arguments

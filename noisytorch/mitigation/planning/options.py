@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 from noisytorch.convert.slots import Slot
 from noisytorch.mitigation.planning.knapsack import Menu
 from noisytorch.mitigation.planning.resources import Resource
-from noisytorch.noise.work import Work
+from noisytorch.sources.work import Work
 
 Choice = TypeVar("Choice")
 

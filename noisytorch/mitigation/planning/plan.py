@@ -11,7 +11,7 @@ from noisytorch.devices.tiles.array import TileArray
 from noisytorch.devices.tiles.crossbar import Crossbar
 from noisytorch.devices.tiles.state import TileState
 from noisytorch.mitigation.planning.resources import ENERGY, NEURONS, RESOURCES
-from noisytorch.noise.redundancy import Redundancy
+from noisytorch.noise.law_stage import Redundancy
 from noisytorch.running.reports import (
     Axes,
     ChipReport,

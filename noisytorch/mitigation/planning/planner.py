@@ -8,17 +8,17 @@ from torch import nn
 from noisytorch._checks import check_level
 from noisytorch._interrupts import holding_interrupts
 from noisytorch.convert.shapes import weight_shapes
-from noisytorch.devices.weights import ages_of, which_chips
+from noisytorch.devices.chips import ages_of, which_chips
 from noisytorch.mitigation.planning import search
 from noisytorch.mitigation.planning.design_space import DesignSpace, MeasuredDesign
 from noisytorch.mitigation.planning.held_out import split_inputs
 from noisytorch.mitigation.planning.meters import loss_meter, variance_meter
 from noisytorch.mitigation.planning.plan import MitigationPlan
 from noisytorch.mitigation.planning.resources import ENERGY, NEURONS, RESOURCES
-from noisytorch.noise.prices import Prices, check_prices
 from noisytorch.running.inputs import TakeOutput
 from noisytorch.running.losses import Loss, LossChoice
 from noisytorch.snr.predict import check_rtol
+from noisytorch.sources.prices import Prices, check_prices
 
 _TARGETS = ("target_gain", "max_loss")  # The other goals are budgets.
 

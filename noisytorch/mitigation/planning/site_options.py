@@ -16,8 +16,8 @@ from noisytorch.mitigation.planning.options import Options
 from noisytorch.mitigation.planning.plan import SitePlan
 from noisytorch.mitigation.planning.resources import NEURONS, Resource, whole_part
 from noisytorch.noise.first_order import Neuron, shared_variance
-from noisytorch.noise.redundancy import Redundancy
-from noisytorch.noise.work import Work
+from noisytorch.noise.law_stage import Redundancy
+from noisytorch.sources.work import Work
 
 _MOST_SIMULATED = 255  # Extra neurons for each one, under a law whose copies are run one by one.
 _COUNTS = 4000  # Counts that are tried, over all sites.

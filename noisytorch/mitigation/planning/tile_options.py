@@ -16,8 +16,8 @@ from noisytorch.mitigation.planning.meters import Charge
 from noisytorch.mitigation.planning.options import Design, Options, as_design
 from noisytorch.mitigation.planning.plan import TileChoice, TilePlan
 from noisytorch.mitigation.planning.resources import Resource, whole_part
-from noisytorch.noise.prices import Prices
-from noisytorch.noise.work import Work, digital_work
+from noisytorch.sources.prices import Prices
+from noisytorch.sources.work import Work, digital_work
 
 _SIDES = ("input", "output")
 _COPIES = (*range(1, 13), 14, 16, 20, 24, 32, 48, 64)

@@ -7,13 +7,14 @@ A draw of exactly 0 stands for no noise, and gives the mean.
 import functools
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from noisytorch._compat import is_bare, takes_custom_operators
 from noisytorch.noise.draws import LIBRARY
-from noisytorch.noise.laws.gaussian_pass import KERNEL_DTYPES
 
+KERNEL_DTYPES = {torch.float32: np.empty(0, np.float32), torch.float64: np.empty(0, np.float64)}
 BRIGHT = 10.0  # From this mean on, the expansion is as good as float32.
 
 

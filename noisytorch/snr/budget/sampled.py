@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from noisytorch._display import progress_bar
-from noisytorch.noise.precision import as_double
+from noisytorch.noise.tensors import as_double
 from noisytorch.running.error_bars import standard_error
 from noisytorch.snr.budget.shares import Budget, share_error
 from noisytorch.snr.budget.switching import Switching, steadier

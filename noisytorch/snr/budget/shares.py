@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from noisytorch.noise.precision import as_double
+from noisytorch.noise.tensors import as_double
 from noisytorch.running.error_bars import ratio_error
 from noisytorch.snr.given_draws import Term
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from noisytorch.noise.draws import draw_key, normals
-from noisytorch.noise.precision import as_double
+from noisytorch.noise.tensors import as_double
 from noisytorch.running.error_bars import standard_error
 from noisytorch.running.generators import bookmark
 from noisytorch.snr.backward import pull_back, random_signs

@@ -8,10 +8,8 @@ import torch
 from torch import Tensor
 
 from noisytorch.convert.sites import intercepting
-from noisytorch.noise.complex_signals import on_parts
-from noisytorch.noise.precision import as_double
-from noisytorch.noise.source import Observer, Source
 from noisytorch.noise.stage import Context, Normals, Stage
+from noisytorch.noise.tensors import as_double, on_parts
 from noisytorch.snr.backward import pull_back
 from noisytorch.snr.given_draws import Term
 from noisytorch.snr.sample_groups import (
@@ -23,6 +21,7 @@ from noisytorch.snr.sample_groups import (
     layouts,
 )
 from noisytorch.snr.sampler import Sampler
+from noisytorch.sources.source import Observer, Source
 
 _ELEMENTS_PER_PULL = 2**22
 _SPARSE = 8  # A matrix is found by columns if that takes this many times fewer backward passes.

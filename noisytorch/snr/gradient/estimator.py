@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from noisytorch.noise.draws import draw_key
-from noisytorch.noise.precision import as_double
+from noisytorch.noise.tensors import as_double
 from noisytorch.running.error_bars import student_factor
 from noisytorch.snr.budget.shares import Budget
 from noisytorch.snr.gradient.pairs import PairedPasses, Pairs

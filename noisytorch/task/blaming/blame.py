@@ -9,7 +9,7 @@ from torch import nn
 
 from noisytorch._display import Table
 from noisytorch._interrupts import holding_interrupts
-from noisytorch.devices.weights import ages_of
+from noisytorch.devices.chips import ages_of
 from noisytorch.running.batches import as_batches
 from noisytorch.running.inputs import TakeOutput
 from noisytorch.running.losses import Loss, LossChoice

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from noisytorch.convert.slots import Slot
-from noisytorch.noise import source
-from noisytorch.noise.source import Call, HeldMatrix
+from noisytorch.sources import source
+from noisytorch.sources.source import Call, HeldMatrix
 
 # Rough seconds for a call of a source, for each value, for each product and for each cell.
 _CALL, _VALUE, _PRODUCT, _CELL = 1.7e-4, 4e-9, 2e-11, 2e-8

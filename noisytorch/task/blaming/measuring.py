@@ -14,13 +14,13 @@ from torch import Tensor, nn
 from noisytorch._display import progress_bar
 from noisytorch.convert.scaling import active_sources
 from noisytorch.convert.sites import changed, intercepting
-from noisytorch.devices.weights import which_chips
-from noisytorch.noise.timeline import Setting
+from noisytorch.devices.chips import which_chips
 from noisytorch.running.generators import bookmark
 from noisytorch.running.inputs import Arguments, as_arguments
 from noisytorch.running.losses import Loss, Output, PaddedOutput
 from noisytorch.running.runner import Runner, evaluating, frozen
 from noisytorch.running.sample_axes import SampleAxes, find_sample_axes
+from noisytorch.sources.timeline import Setting
 from noisytorch.task.blaming.knobs import Knobs
 from noisytorch.task.blaming.tally import Round, Tally
 from noisytorch.task.scoring import check_noise_ran, numbered_draw

@@ -11,12 +11,12 @@ from noisytorch._interrupts import holding_interrupts
 from noisytorch.convert.scaling import active_sources
 from noisytorch.convert.slots import slots
 from noisytorch.convert.wrapper import wrapper_changes
-from noisytorch.noise.prices import Prices, check_prices
-from noisytorch.noise.timeline import Block
-from noisytorch.noise.work import Work
 from noisytorch.running.inputs import as_arguments
 from noisytorch.running.reports import first_rows
 from noisytorch.running.runner import evaluating
+from noisytorch.sources.prices import Prices, check_prices
+from noisytorch.sources.timeline import Block
+from noisytorch.sources.work import Work
 from noisytorch.task.costing.usage import Usage
 
 _ROWS = 6

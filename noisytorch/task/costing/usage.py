@@ -16,13 +16,13 @@ from noisytorch.convert.layers.kinds import WEIGHT_LAYERS, walk
 from noisytorch.convert.places import CONVERTER
 from noisytorch.convert.sites import intercepting
 from noisytorch.convert.slots import Slot
-from noisytorch.noise.prices import Prices
-from noisytorch.noise.source import Activity, Call, Source
-from noisytorch.noise.work import Work, digital_work
 from noisytorch.running.flow import DataFlow, Labels, tensors_in
 from noisytorch.running.inputs import Arguments
 from noisytorch.running.runner import Runner
 from noisytorch.snr.continuity import multiplications, name_of
+from noisytorch.sources.prices import Prices
+from noisytorch.sources.source import Activity, Call, Source
+from noisytorch.sources.work import Work, digital_work
 
 
 @dataclass(eq=False)

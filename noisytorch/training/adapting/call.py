@@ -12,8 +12,8 @@ from noisytorch._display import Table, Tabular, duration
 from noisytorch._interrupts import holding_interrupts
 from noisytorch.convert.scaling import active_sources
 from noisytorch.convert.wrapper import unwrapped
+from noisytorch.devices.chips import ages_of, checked_ages, which_chips
 from noisytorch.devices.ranges.learning import start_learning
-from noisytorch.devices.weights import ages_of, checked_ages, which_chips
 from noisytorch.running.inputs import TakeOutput
 from noisytorch.running.losses import Loss, LossChoice
 from noisytorch.running.ranks import await_ranks

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from noisytorch._display import progress_bar
 from noisytorch.convert.sites import noiseless
 from noisytorch.convert.slots import slots
+from noisytorch.devices.chips import chips_of
 from noisytorch.devices.ranges.learning import learned_ranges
-from noisytorch.devices.weights import chips_of
 from noisytorch.noise.draws import own_streams
 from noisytorch.running.inputs import Arguments
 from noisytorch.running.losses import Loss

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pack_padded_sequence
 
-from noisytorch.noise.drawing import Drawing
-from noisytorch.noise.site import NeuronNoise
 from noisytorch.noise.stage import Context
+from noisytorch.sources.site.drawing import Drawing
+from noisytorch.sources.site.neuron_noise import NeuronNoise
 
 
 def gain_and_offset(

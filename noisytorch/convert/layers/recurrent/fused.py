@@ -13,8 +13,8 @@ from noisytorch._compat import is_bare, sole_vmap
 from noisytorch.convert.layers.matrix import Matrix
 from noisytorch.convert.layers.recurrent.launch import Job, as_array, layout, new_rows, pack
 from noisytorch.convert.layers.recurrent.steps import Loop, State
-from noisytorch.noise.laws.gaussian_pass import plain_noise
-from noisytorch.noise.learned import unit_factor
+from noisytorch.sources.learned import unit_factor
+from noisytorch.sources.site.fused import plain_noise
 
 Needs = Sequence[bool]  # Which of the operands need a gradient.
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from noisytorch.noise.response import Response
+from noisytorch.sources.site.response import Response
 
 # The slots of the kernel's sums that the gates fill, from the input and from the state.
 SLOTS = {

@@ -11,13 +11,13 @@ from noisytorch.convert.layers.recurrent.ahead import gain_and_offset
 from noisytorch.convert.layers.recurrent.fused import Operands, run_fused, run_plain
 from noisytorch.convert.layers.recurrent.launch import SLOTS, Job
 from noisytorch.convert.layers.recurrent.steps import Loop, State
-from noisytorch.noise.chip import end_step
 from noisytorch.noise.draws import draw_key
+from noisytorch.noise.law_stage import Redundancy
 from noisytorch.noise.laws.gaussian import Noise
-from noisytorch.noise.redundancy import Redundancy
-from noisytorch.noise.response import Response
 from noisytorch.noise.signal_range import Range
-from noisytorch.noise.source import Interceptor
+from noisytorch.sources.chip import end_step
+from noisytorch.sources.site.response import Response
+from noisytorch.sources.source import Interceptor
 
 _NO_NOISE = Response(Noise(), None, Redundancy())
 # Packing costs about as much per weight as this share of the overhead of one plain step.

@@ -8,14 +8,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from noisytorch.noise.chip import Chip
+from noisytorch.sources.chip import Chip
 from noisytorch.noise.law import NEEDS_FULL_SCALE, NoiseLaw
 from noisytorch.noise.laws.gaussian import Noise
-from noisytorch.noise.learned import factor_of
-from noisytorch.noise.redundancy import Redundancy
-from noisytorch.noise.response import Response
+from noisytorch.sources.learned import factor_of
+from noisytorch.noise.law_stage import Redundancy
+from noisytorch.sources.site.response import Response
 from noisytorch.noise.signal_range import Range
-from noisytorch.noise.source import Interceptor
+from noisytorch.sources.source import Interceptor
 
 
 class SiteState(NamedTuple):

@@ -13,13 +13,13 @@ from typing import Any, NamedTuple, Protocol, Self, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from noisytorch.noise.chip import Chip
 from noisytorch.noise.draws import White, fresh_normals
 from noisytorch.noise.law import Ask
-from noisytorch.noise.prices import Prices
 from noisytorch.noise.stage import Context, Normals, RunStage, Stage
-from noisytorch.noise.timeline import Timeline
-from noisytorch.noise.work import Work
+from noisytorch.sources.chip import Chip
+from noisytorch.sources.prices import Prices
+from noisytorch.sources.timeline import Timeline
+from noisytorch.sources.work import Work
 
 T = TypeVar("T")
 Recurred = tuple[Tensor, tuple[Tensor, ...]]  # A recurrent layer's outputs and last state.

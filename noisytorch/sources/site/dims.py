@@ -1,9 +1,10 @@
-"""Which dimensions of a tensor hold the neurons of one layer."""
+"""Check which dimensions of a signal hold a layer's neurons, and which one is time."""
 
 import operator
 from collections.abc import Iterable
 
 from noisytorch.noise.memory import CALLS
+from collections.abc import Sequence
 
 
 def check_neuron_dims(dims: int | Iterable[int] | None) -> tuple[int, ...] | None:
@@ -44,3 +45,17 @@ def check_time_dim(dim: int | str | None) -> int | str | None:
     if isinstance(dim, bool | str) or not hasattr(dim, "__index__"):
         raise TypeError(f'time_dim must be an integer or "{CALLS}", but is {dim!r}.')
     return operator.index(dim)
+
+
+def check_fit(values: Sequence[int], signal: Sequence[int], dims: Sequence[int]) -> None:
+    """Raise unless values of this shape go with a signal's neurons, in a way that is plain."""
+    long = [at for at in range(-len(values), 0) if values[at] > 1]
+    fits = len(values) <= len(signal) and all(
+        at in dims and values[at] == signal[at] for at in long
+    )
+    if long and not (fits and len(values) >= -dims[0]):
+        raise ValueError(
+            f"A law has values shaped {tuple(values)}, but its signal is {tuple(signal)}, with the "
+            f"neurons in {tuple(dims)}. Give each site its own with set_noise, shaped (neurons,) "
+            "or, after a 2-D convolution, (channels, 1, 1)."
+        )

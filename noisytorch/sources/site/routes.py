@@ -4,14 +4,17 @@ import torch
 from torch import Tensor
 
 from noisytorch._compat import is_bare
-from noisytorch.noise.complex_signals import real_like
-from noisytorch.noise.drawing import Drawing
+from noisytorch.noise.tensors import real_like
+from noisytorch.sources.site.drawing import Drawing
 from noisytorch.noise.draws import draw_key
-from noisytorch.noise.laws.gaussian_pass import apply_noise, plain_noise
-from noisytorch.noise.learned import apply_proportional, peak_log
-from noisytorch.noise.precision import check_resolved
-from noisytorch.noise.response import Response
-from noisytorch.noise.site_state import SiteState, required_response
+from noisytorch.sources.site.fused import apply_noise
+from noisytorch.sources.site.fused import plain_noise
+from noisytorch.sources.learned import apply_proportional
+from noisytorch.sources.learned import peak_log
+from noisytorch.noise.tensors import check_resolved
+from noisytorch.sources.site.response import Response
+from noisytorch.sources.site.state import SiteState
+from noisytorch.sources.site.state import required_response
 from noisytorch.noise.stage import Context, RunStage, run_stages
 
 

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from noisytorch._compat import bare_apply, is_bare
 from noisytorch.noise.draws import draw_key
-from noisytorch.noise.laws.gaussian_pass import KERNEL_DTYPES, plain_noise, run_kernel
-from noisytorch.noise.response import Response
+from noisytorch.noise.laws.counting import KERNEL_DTYPES
+from noisytorch.sources.site.fused import plain_noise, run_kernel
+from noisytorch.sources.site.response import Response
 
 _LARGEST_LOG = 60.0
 

@@ -10,24 +10,34 @@ import torch
 from torch import Tensor, nn
 
 from noisytorch._compat import has_hooks
-from noisytorch.noise import site_pass
-from noisytorch.noise.chip import Chip, end_step
-from noisytorch.noise.drawing import NO_TIME, Drawing
+from noisytorch.sources.site import routes
+from noisytorch.sources.chip import Chip
+from noisytorch.sources.chip import end_step
+from noisytorch.sources.site.drawing import NO_TIME
+from noisytorch.sources.site.drawing import Drawing
 from noisytorch.noise.draws import fresh
-from noisytorch.noise.hooks import block_fused_path
+from noisytorch.sources.hooks import block_fused_path
 from noisytorch.noise.law import NoiseLaw, check_noise
-from noisytorch.noise.layout import check_dims_fit, check_neuron_dims, check_time_dim
-from noisytorch.noise.levels import check_fit
+from noisytorch.sources.site.dims import check_dims_fit
+from noisytorch.sources.site.dims import check_neuron_dims
+from noisytorch.sources.site.dims import check_time_dim
+from noisytorch.sources.site.dims import check_fit
 from noisytorch.noise.memory import CALLS, Memory
-from noisytorch.noise.prices import Prices
-from noisytorch.noise.redundancy import Redundancy
-from noisytorch.noise.response import Response
+from noisytorch.sources.prices import Prices
+from noisytorch.noise.law_stage import Redundancy
+from noisytorch.sources.site.response import Response
 from noisytorch.noise.signal_range import Range
-from noisytorch.noise.site_state import SiteState, finish, required_response
-from noisytorch.noise.source import Activity, Call, Cause, Observer, Source
+from noisytorch.sources.site.state import SiteState
+from noisytorch.sources.site.state import finish
+from noisytorch.sources.site.state import required_response
+from noisytorch.sources.source import Activity
+from noisytorch.sources.source import Call
+from noisytorch.sources.source import Cause
+from noisytorch.sources.source import Observer
+from noisytorch.sources.source import Source
 from noisytorch.noise.stage import Stage
-from noisytorch.noise.timeline import Timeline
-from noisytorch.noise.work import Work
+from noisytorch.sources.timeline import Timeline
+from noisytorch.sources.work import Work
 
 
 class NeuronNoise(Source):
@@ -254,8 +264,8 @@ class NeuronNoise(Source):
         return self(signal) if has_hooks(self) else self._respond(signal, True)
 
     def _respond(self, signal: Tensor, overwrite: bool) -> Tensor:
-        if not site_pass.is_signal(signal):
-            raise TypeError(site_pass.refusal(signal))
+        if not routes.is_signal(signal):
+            raise TypeError(routes.refusal(signal))
         state = self.state.get()
         if state.silent:
             return signal
@@ -274,13 +284,13 @@ class NeuronNoise(Source):
         if not (shape := signal.shape):
             return self._perturb(signal[None], state, False)[0]
         is_open = signal.itemsize < 4 and self.is_unchecked(signal.dtype)
-        if is_open and site_pass.check_precision(signal, state):
+        if is_open and routes.check_precision(signal, state):
             self.resolved = id(self.state.own), signal.dtype
         if signal.is_cpu and response.is_gaussian and not signal.is_complex():
-            return site_pass.by_kernel(signal, state, self.dims(shape), overwrite)
+            return routes.by_kernel(signal, state, self.dims(shape), overwrite)
         if self.training:
             state.start_step()
-        out = site_pass.in_stages(signal, state, self.drawing(signal))
+        out = routes.in_stages(signal, state, self.drawing(signal))
         if state.chip is not None and (self.training or not torch.compiler.is_compiling()):
             end_step(state.chip, [out])
         if self.is_stepped:
@@ -325,7 +335,7 @@ class SiteCall(Call):
     def run(self, observer: Observer) -> Tensor:
         site, signal = self.source, self.signal if self.signal.ndim else self.signal[None]
         drawing = site.drawing(signal, observer)
-        out = site_pass.in_stages(signal, self._state, drawing, observer.stages_of(site))
+        out = routes.in_stages(signal, self._state, drawing, observer.stages_of(site))
         return out if self.signal.ndim else out[0]
 
     def count(self, earlier: Activity | None) -> "SiteActivity":

@@ -18,7 +18,7 @@ from noisytorch._compat import (
 )
 from noisytorch._display import duration
 from noisytorch.noise.draws import draw_key, normals, rank
-from noisytorch.noise.timeline import Change, Timeline
+from noisytorch.sources.timeline import Change, Timeline
 
 # `normals(kind, device, per)` returns a standard normal for each weight, that a chip keeps.
 CellNormals = Callable[[str, int, str], Tensor]

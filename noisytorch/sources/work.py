@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, fields
 
-from noisytorch.noise.prices import Prices
+from noisytorch.sources.prices import Prices
 
 
 @dataclass

@@ -10,7 +10,7 @@ from torch import Tensor
 from noisytorch.noise import memory
 from noisytorch.noise.draws import White
 from noisytorch.noise.law import Ask
-from noisytorch.noise.layout import check_dims_fit
+from noisytorch.sources.site.dims import check_dims_fit
 from noisytorch.noise.memory import CALLS, Memory
 
 NO_TIME = (

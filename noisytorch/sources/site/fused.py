@@ -21,12 +21,12 @@ from noisytorch.noise.draws import LIBRARY, draw_key, normals
 from noisytorch.noise.law import Ask
 from noisytorch.noise.law_stage import LawStage
 from noisytorch.noise.laws.gaussian import KINDS, Noise
-from noisytorch.noise.redundancy import Redundancy
-from noisytorch.noise.response import Response
+from noisytorch.noise.law_stage import Redundancy
+from noisytorch.sources.site.response import Response
 from noisytorch.noise.signal_range import Range
 from noisytorch.noise.stage import Context, Normals, run_stages
 
-KERNEL_DTYPES = {torch.float32: np.empty(0, np.float32), torch.float64: np.empty(0, np.float64)}
+from noisytorch.noise.laws.counting import KERNEL_DTYPES
 
 
 def apply_noise(

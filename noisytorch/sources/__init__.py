@@ -1,0 +1,1 @@
+"""The interface of all sources of error, their settings, their chip and their work."""
