@@ -26,6 +26,7 @@ from noisytorch.sources.timeline import Timeline
 from noisytorch.sources.work import Work
 
 _EXACT = WeightNoise()
+_LINEAR = Layout.of_layer(2)  # Each training step asks for it.
 
 
 class CellState(NamedTuple):
@@ -91,10 +92,10 @@ class CellArray(ChipArray):
 
     def layout(self, weight: Tensor, name: str) -> Layout:
         """Return the roles of a matrix's dimensions."""
-        noted = self.uses.get(name, Use()).layout
-        if noted is None or max((0, *noted.outputs, *noted.inputs)) >= weight.ndim:
-            return Layout.of_layer(weight.ndim)
-        return noted
+        noted = self.uses[name].layout if name in self.uses else None
+        if noted is not None and max((0, *noted.outputs, *noted.inputs)) < weight.ndim:
+            return noted
+        return _LINEAR if weight.ndim == 2 else Layout.of_layer(weight.ndim)
 
     def stored(
         self, weight: Tensor, name: str, draws: ChipDraws | None = None, age: Age | None = None
