@@ -10,7 +10,7 @@ from torch import Tensor
 from noisytorch._compat import (
     is_eager,
 )
-from noisytorch.convert.layers.layout import Layout, Use
+from noisytorch.convert.layers.layout import Layout
 from noisytorch.convert.layers.matrix import Matrix, Read
 from noisytorch.devices.array import ChipArray, real_values
 from noisytorch.devices.cells.charges import cell_charges
