@@ -1,10 +1,9 @@
 """Check which dimensions of a signal hold a layer's neurons, and which one is time."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from noisytorch.noise.memory import CALLS
-from collections.abc import Sequence
 
 
 def check_neuron_dims(dims: int | Iterable[int] | None) -> tuple[int, ...] | None:

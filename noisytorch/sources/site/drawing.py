@@ -10,8 +10,8 @@ from torch import Tensor
 from noisytorch.noise import memory
 from noisytorch.noise.draws import White
 from noisytorch.noise.law import Ask
-from noisytorch.sources.site.dims import check_dims_fit
 from noisytorch.noise.memory import CALLS, Memory
+from noisytorch.sources.site.dims import check_dims_fit
 
 NO_TIME = (
     "This noise has memory, but the site has no time axis. Name the dimension that is time with "

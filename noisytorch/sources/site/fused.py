@@ -5,7 +5,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,14 +18,12 @@ from noisytorch._compat import (
 )
 from noisytorch.noise.draws import LIBRARY, draw_key, normals
 from noisytorch.noise.law import Ask
-from noisytorch.noise.law_stage import LawStage
+from noisytorch.noise.law_stage import LawStage, Redundancy
+from noisytorch.noise.laws.counting import KERNEL_DTYPES
 from noisytorch.noise.laws.gaussian import KINDS, Noise
-from noisytorch.noise.law_stage import Redundancy
-from noisytorch.sources.site.response import Response
 from noisytorch.noise.signal_range import Range
 from noisytorch.noise.stage import Context, Normals, run_stages
-
-from noisytorch.noise.laws.counting import KERNEL_DTYPES
+from noisytorch.sources.site.response import Response
 
 
 def apply_noise(

@@ -10,32 +10,26 @@ import torch
 from torch import Tensor, nn
 
 from noisytorch._compat import has_hooks
-from noisytorch.sources.site import routes
-from noisytorch.sources.chip import Chip
-from noisytorch.sources.chip import end_step
-from noisytorch.sources.site.drawing import NO_TIME
-from noisytorch.sources.site.drawing import Drawing
 from noisytorch.noise.draws import fresh
-from noisytorch.sources.hooks import block_fused_path
 from noisytorch.noise.law import NoiseLaw, check_noise
-from noisytorch.sources.site.dims import check_dims_fit
-from noisytorch.sources.site.dims import check_neuron_dims
-from noisytorch.sources.site.dims import check_time_dim
-from noisytorch.sources.site.dims import check_fit
-from noisytorch.noise.memory import CALLS, Memory
-from noisytorch.sources.prices import Prices
 from noisytorch.noise.law_stage import Redundancy
-from noisytorch.sources.site.response import Response
+from noisytorch.noise.memory import CALLS, Memory
 from noisytorch.noise.signal_range import Range
-from noisytorch.sources.site.state import SiteState
-from noisytorch.sources.site.state import finish
-from noisytorch.sources.site.state import required_response
-from noisytorch.sources.source import Activity
-from noisytorch.sources.source import Call
-from noisytorch.sources.source import Cause
-from noisytorch.sources.source import Observer
-from noisytorch.sources.source import Source
 from noisytorch.noise.stage import Stage
+from noisytorch.sources.chip import Chip, end_step
+from noisytorch.sources.hooks import block_fused_path
+from noisytorch.sources.prices import Prices
+from noisytorch.sources.site import routes
+from noisytorch.sources.site.dims import (
+    check_dims_fit,
+    check_fit,
+    check_neuron_dims,
+    check_time_dim,
+)
+from noisytorch.sources.site.drawing import NO_TIME, Drawing
+from noisytorch.sources.site.response import Response
+from noisytorch.sources.site.state import SiteState, finish, required_response
+from noisytorch.sources.source import Activity, Call, Cause, Observer, Source
 from noisytorch.sources.timeline import Timeline
 from noisytorch.sources.work import Work
 

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from noisytorch.noise.law import NoiseLaw
-from noisytorch.noise.law_stage import GAIN_FLOOR, LawStage
-from noisytorch.noise.law_stage import Redundancy
+from noisytorch.noise.law_stage import GAIN_FLOOR, LawStage, Redundancy
 from noisytorch.noise.signal_range import Clipping, Range, Rounding
 from noisytorch.noise.stage import Stage
 

@@ -4,18 +4,14 @@ import torch
 from torch import Tensor
 
 from noisytorch._compat import is_bare
-from noisytorch.noise.tensors import real_like
-from noisytorch.sources.site.drawing import Drawing
 from noisytorch.noise.draws import draw_key
-from noisytorch.sources.site.fused import apply_noise
-from noisytorch.sources.site.fused import plain_noise
-from noisytorch.sources.learned import apply_proportional
-from noisytorch.sources.learned import peak_log
-from noisytorch.noise.tensors import check_resolved
-from noisytorch.sources.site.response import Response
-from noisytorch.sources.site.state import SiteState
-from noisytorch.sources.site.state import required_response
 from noisytorch.noise.stage import Context, RunStage, run_stages
+from noisytorch.noise.tensors import check_resolved, real_like
+from noisytorch.sources.learned import apply_proportional, peak_log
+from noisytorch.sources.site.drawing import Drawing
+from noisytorch.sources.site.fused import apply_noise, plain_noise
+from noisytorch.sources.site.response import Response
+from noisytorch.sources.site.state import SiteState, required_response
 
 
 def by_kernel(signal: Tensor, state: SiteState, dims: tuple[int, ...], overwrite: bool) -> Tensor:

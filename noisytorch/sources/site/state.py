@@ -8,13 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from noisytorch.sources.chip import Chip
 from noisytorch.noise.law import NEEDS_FULL_SCALE, NoiseLaw
-from noisytorch.noise.laws.gaussian import Noise
-from noisytorch.sources.learned import factor_of
 from noisytorch.noise.law_stage import Redundancy
-from noisytorch.sources.site.response import Response
+from noisytorch.noise.laws.gaussian import Noise
 from noisytorch.noise.signal_range import Range
+from noisytorch.sources.chip import Chip
+from noisytorch.sources.learned import factor_of
+from noisytorch.sources.site.response import Response
 from noisytorch.sources.source import Interceptor
 
 
