@@ -226,6 +226,7 @@ def test_the_standard_wires_follow_the_span_of_the_cells():
 
     assert conductance() == conductance(cells=None) == conductance(cells=Leaky(0.1)) == 5e-6
     assert conductance(cells=nt.ReRAM()) == pytest.approx(79.19e-6)
+    assert conductance(cells=nt.PCM()) == 5e-6
     assert conductance(cells=nt.PCM(full_conductance=50)) == 50e-6
     assert conductance(cells=Stated(0.1)) == conductance(cells=Stated(0.1).scaled(2)) == 40e-6
     assert conductance(cells=nt.ReRAM(), wires=nt.Wires(1, 1, 1e-6)) == 1e-6

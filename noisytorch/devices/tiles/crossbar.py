@@ -130,11 +130,13 @@ class Crossbar:
         The paper is "Hardware-aware training for large-scale and diverse deep learning inference
         workloads using in-memory computing-based accelerators".
 
-        Its wires carry cells of 5 microsiemens, as in aihwkit. If you pass `cells` that state their
-        `span_siemens`, the wires carry those instead.
+        Its wires carry cells of 5 microsiemens, as in aihwkit, also with other settings of its own
+        `PCM`. If you pass other `cells` that state their `span_siemens`, the wires carry those.
         """
         cells = changes.get("cells")
         span = check_cells("cells", cells).span_siemens if cells is not None else None
+        if type(cells) is PCM and span == PCM().span_siemens:
+            span = None
         tile = cls(
             PCM(drift_compensation=True),
             input_bits=8,
