@@ -70,32 +70,25 @@ class DesignSpace:
             raise ValueError("No site saw a signal. Give inputs that hold some samples.")
         with Block(wrapper_changes(model), shared=False):
             slots = [s for s in runner.slots if s in counts and s.source.noisy]
-            self._work = (
-                sum(usage.by_layer(prices).values(), Work()) if usage and prices else Work()
-            )
         # Ghosts and pilots would hide the shared kinds of noise. And a noise budget, which goes by
         # name, would charge a site for the law on its layer's tiles.
         hiding = [s for s in slots if s.source.redundancy.ghosts or s.source.redundancy.pilots]
         tiled = [] if usage else [s for s in runner.sources if isinstance(s, TileArray)]
         with changed((s.source for s in hiding), _only_copies), changed(tiled, _without_law):
-            self._ranking = meter(split.choosing, True)
+            ranking = meter(split.choosing, True)
         is_same = not (hiding or tiled or split.held_out)
-        self.present = MeasuredDesign({}, self._ranking if is_same else meter(split.judging, False))
+        self.present = MeasuredDesign({}, ranking if is_same else meter(split.judging, False))
 
-        charges = _by_slot(self._ranking.charges)
-        self.sites: list[SiteOptions] = []
+        charges, self._work, energies = _by_slot(ranking.charges), Work(), dict.fromkeys(slots, 0.0)
         self.tiles: list[TileOptions] = []
         with Block(wrapper_changes(model), shared=False):
-            for slot in slots:
-                count = counts[slot]
-                energy = _energy(slot, usage, prices) / count.neurons if usage and prices else 0.0
-                self.sites.append(SiteOptions(slot, count, charges.pop(slot, []), energy))
-        if usage and prices:
-            on_tiles = {
-                slot: use for slot, use in usage.uses.items() if isinstance(use, TileActivity)
-            }
-            for slot, use in on_tiles.items():
-                self.tiles.append(TileOptions(slot, use, prices, charges.pop(slot, [])))
+            if usage and prices:
+                self._work = sum(usage.by_layer(prices).values(), Work())
+                energies = {slot: _energy(slot, usage, prices) for slot in slots}
+                for slot, use in usage.uses.items():
+                    if isinstance(use, TileActivity):
+                        self.tiles.append(TileOptions(slot, use, prices, charges.pop(slot, [])))
+            self.sites = [SiteOptions(s, counts[s], charges.pop(s, []), energies[s]) for s in slots]
         raise_small_losses(self.tiles)
         self.layers: list[Layer] = [*self.tiles, *self.sites]
         others = sum(charge.loss for own in charges.values() for charge in own)
@@ -138,7 +131,7 @@ class DesignSpace:
     def measure_rounding(self) -> None:
         """Learn what fewer bits would cost by trying them, unless rounding stands out already."""
         known = [loss for tiles in self.tiles for _, loss in tiles.rounding.values()]
-        if known and sum(known) <= _STANDS_OUT * self._ranking.loss:
+        if known and sum(known) <= _STANDS_OUT * self.modelled_loss({}):
             charges = _by_slot(self.charges({tiles: tiles.coarser() for tiles in self.tiles}))
             for tiles in self.tiles:
                 tiles.note_rounding(tiles.coarser(), charges[tiles.slot])

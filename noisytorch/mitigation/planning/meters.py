@@ -12,12 +12,13 @@ from noisytorch.convert.slots import Slot
 from noisytorch.mitigation.planning.held_out import Split
 from noisytorch.running.inputs import Arguments, TakeOutput
 from noisytorch.running.losses import Loss
+from noisytorch.snr.budget.sampled import rough_variances
 from noisytorch.snr.methods import Goal, estimate
 from noisytorch.snr.sampler import open_sampler
 from noisytorch.task.blaming.measuring import Precision, measure
 
 _FOR_CHARGES, _FOR_LOSS = Precision(error=0.01, effort=1.5), Precision(error=0.02, effort=0.4)
-_RANKING = 2  # Times the error of a variance that is reported, for one that only ranks designs.
+_RANKING_RTOL, _RANKING_EFFORT = 0.02, 0.1  # The effort is in the unit of `Costs`.
 
 
 class Charge(NamedTuple):
@@ -48,7 +49,8 @@ class Measurement(NamedTuple):
     bar: float = 0.0
 
 
-Meter = Callable[[list[Arguments], bool], Measurement]  # It takes batches and `wants_charges`.
+# It takes batches and `wants_charges`. While others are held out, charges may be all that it finds.
+Meter = Callable[[list[Arguments], bool], Measurement]
 
 
 def loss_meter(model: nn.Module, split: Split, loss: Loss, chips: str) -> Meter:
@@ -80,27 +82,29 @@ def variance_meter(
     """
     sites = {slot.name: slot for slot in select_sites(model, None)}
 
+    def charge(layer: str, kind: str, variance: float) -> Charge:
+        return Charge(layer, sites.get(layer), kind, True, variance)
+
     def meter(batches: list[Arguments], wants_charges: bool) -> Measurement:
-        parts, errors, charges = [], [], []
-        looser = _RANKING if wants_charges and split.held_out else 1
-        goal = Goal(min(looser * rtol * math.sqrt(len(batches)), max(rtol, 0.2)), summed=True)
+        parts, errors, charges = [np.zeros(0)], [], []
+        goal = Goal(min(rtol * math.sqrt(len(batches)), max(rtol, 0.2)), summed=True)
         for batch in batches:
             with open_sampler(model, batch, output, chips=chips) as sampler:
+                if wants_charges and split.held_out:  # Nobody reads the variance of these inputs.
+                    found = rough_variances(sampler, _RANKING_RTOL, _RANKING_EFFORT / len(batches))
+                    charges += [charge(*term, variance) for term, variance in found.items()]
+                    continue
                 result = estimate(sampler, goal)
-                if not math.isfinite(variance := result.variance):
-                    raise ValueError(
-                        "Noise makes the output NaN or infinite, so it has no variance to reduce. "
-                        "Check the inputs, or pass an output= that stays finite."
-                    )
-                budget = result.budget().shares if wants_charges else {}
+                for layer, kinds in result.budget().shares.items() if wants_charges else ():
+                    charges += [charge(layer, k, x * result.variance) for k, x in kinds.items()]
             parts.append(split.by_sample(result.figures.std.square()))
-            errors.append(2 * result.error * variance)  # `result.error` is that of a std.
-            charges += [
-                Charge(layer, sites.get(layer), kind, True, share * variance)
-                for layer, kinds in budget.items()
-                for kind, share in kinds.items()
-            ]
+            errors.append(2 * result.error * result.variance)  # `result.error` is that of a std.
         total = float((by_sample := np.concatenate(parts)).sum())
+        if not math.isfinite(total + sum(own.loss for own in charges)):
+            raise ValueError(
+                "Noise makes the output NaN or infinite, so it has no variance to reduce. Check "
+                "the inputs, or pass an output= that stays finite."
+            )
         return Measurement(total, math.hypot(*errors) / (total or 1), by_sample, charges)
 
     return meter

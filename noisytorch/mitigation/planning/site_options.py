@@ -30,7 +30,7 @@ class SiteOptions(Options[Redundancy]):
 
     Args:
         charges: The site's, with its copies but without ghosts or pilots.
-        energy: The joules that one neuron takes for the first batch.
+        energy: The joules that one copy of its neurons takes for the first batch.
 
     Attributes:
         averaged: The kinds of noise that copies average.
@@ -42,7 +42,8 @@ class SiteOptions(Options[Redundancy]):
         self, slot: Slot, count: NeuronCount, charges: list[Charge], energy: float
     ) -> None:
         site, like = slot.source, torch.ones(1, 1, dtype=torch.float64, device="cpu")
-        self.slot, self.present, self._count, self._energy = slot, site.redundancy, count, energy
+        self.slot, self.present, self._count = slot, site.redundancy, count
+        self._energy = energy / count.neurons
         self._level = self.present.pilot_level or best_pilot_level(slot, count)
         self.most = math.inf if site.response.is_gaussian else _MOST_SIMULATED
         law, full_scale = site.response.law, site.response.full_scale
