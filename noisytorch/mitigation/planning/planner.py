@@ -1,5 +1,6 @@
 """The planner's one entrance, and its goals."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -89,7 +90,7 @@ def plan_mitigation(
         space.measure_rounding()
     menus = search.Menus(space, resource, resource.most if goal in _TARGETS else value)
     if goal in _TARGETS:
-        best = _meet(menus, goal, value)
+        best = _meet(menus, goal, value, rtol)
     elif menus.layers or is_gain:
         best = search.least_loss(menus, value)
     else:
@@ -117,17 +118,18 @@ def _checked_goal(goals: dict[str, float | None], loss: LossChoice) -> tuple[str
     return goal, value
 
 
-def _meet(menus: search.Menus, goal: str, value: float) -> MeasuredDesign:
+def _meet(menus: search.Menus, goal: str, value: float, rtol: float) -> MeasuredDesign:
     """Return the cheapest design that meets a target, or raise and say what limits it."""
     space = menus.space
     if goal == "target_gain":
         variance, best = space.present.result.loss, space.present
         if variance and value > 1:
-            best = search.least_cost(menus, search.Target(variance / value / value, False))
+            tolerance = 2 * math.hypot(rtol, rtol)  # That of a ratio of two variances.
+            best = search.least_cost(menus, search.Target(variance / value / value, tolerance))
         gain, _ = space.gain(best.result)
         is_met, figure = gain >= value, f"best gain is {gain:.3g}"
     else:
-        best = search.least_cost(menus, target := search.Target(value, is_strict=True))
+        best = search.least_cost(menus, target := search.Target(value))
         is_met = target.figure(space, best.result) <= value
         figure = f"least loss is {best.result.loss:.3g} +- {best.result.bar:.2g}"
     if not is_met:

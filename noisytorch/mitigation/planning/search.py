@@ -17,8 +17,7 @@ _ROUNDS = 6
 _SLACK = 0.1  # A design whose bar ends this close below the loss that is allowed is cheap enough.
 _LEEWAY = 2e-6  # The same for a gain, which may be exact. It is against rounding.
 _UNSEEN = 0.15  # The margin for other inputs, where none could be held out.
-_NEAR = 4  # Within this many standard errors of a measured loss, a new measurement adds nothing.
-_NEVER_NEAR = 0.2
+_NEAR = 0.2  # A design whose modelled loss is this close to a measured one's may be interpolated.
 _CAUSES = {
     "programming": "programming error",
     "read": "the weights' read noise",
@@ -97,16 +96,17 @@ class Target(NamedTuple):
     """The most loss that is allowed.
 
     Attributes:
-        is_strict: Whether a design must be measured, with its whole error bar below that.
+        tolerance: The share by which a design's loss may be off, where that saves measuring it.
+            With None, it must be measured, and its whole error bar must be below `loss`.
     """
 
     loss: float
-    is_strict: bool
+    tolerance: float | None = None
 
     def figure(self, space: DesignSpace, result: Measurement) -> float:
         """Return what has to be at most `loss`."""
         margin = max(result.bar, 0 if space.split.held_out else _UNSEEN * result.loss)
-        return result.loss + margin * self.is_strict
+        return result.loss + (margin if self.tolerance is None else 0)
 
 
 class _Point(NamedTuple):
@@ -122,7 +122,7 @@ def least_cost(menus: Menus, target: Target) -> MeasuredDesign:
     If none meets it, return the one that comes closest.
     """
     space = menus.space
-    slack = _SLACK if target.is_strict else _LEEWAY
+    slack = _SLACK if target.tolerance is None else _LEEWAY
     aim = (1 - slack / 2) * target.loss
 
     def point_of(measured: MeasuredDesign) -> _Point:
@@ -136,7 +136,7 @@ def least_cost(menus: Menus, target: Target) -> MeasuredDesign:
         design = menus.cheapest(0.0 if round_ == _ROUNDS else _next_try(points, aim, target.loss))
         if any(design == measured.design for measured in tried):
             break
-        near = None if target.is_strict else _interpolated(space, tried[-1], design)
+        near = _interpolated(space, tried[-1], design, target.tolerance or 0)
         tried.append(near or space.measure(design))
         points.append(point := point_of(tried[-1]))
         if (0 if near else 1 - slack) * target.loss <= point.figure <= target.loss:
@@ -163,17 +163,21 @@ def _next_try(points: list[_Point], aim: float, most: float) -> float:
 
 
 def _interpolated(
-    space: DesignSpace, last: MeasuredDesign, design: Design
+    space: DesignSpace, last: MeasuredDesign, design: Design, tolerance: float
 ) -> MeasuredDesign | None:
-    """Return a design on the line from the present one through the last, if it is near that."""
+    """Return a design on the line from the present one through the last, if that is sure enough."""
     start, end = space.present.result, last.result
     x0, x1, x = map(space.modelled_loss, ({}, last.design, design))
-    # Through a converter the line bends, but the true loss changes no faster than the modelled one.
-    reach = min(_NEAR * math.hypot(start.scatter, end.scatter), _NEVER_NEAR)
-    if not (abs(x - x1) < reach * x and x1 < x0 and end.loss < start.loss):
+    if not (0 < x1 < x0 and 0 < end.loss < start.loss and end.scatter):  # Exact figures stay exact.
         return None
+    # The more the model missed the last design, the less sure is the line. But even where a
+    # converter bends it, the true loss changes no faster than the modelled one.
+    step, miss = abs(x / x1 - 1), abs(end.loss / start.loss * x0 / x1 - 1)
+    doubt = step * min(max(2 * miss, 0.25), 1)
     loss = end.loss + (x - x1) * (start.loss - end.loss) / (x0 - x1)
-    return MeasuredDesign(design, end._replace(loss=loss)) if loss > 0 else None
+    if not (step < _NEAR and doubt < tolerance and loss > 0):
+        return None
+    return MeasuredDesign(design, end._replace(loss=loss, scatter=math.hypot(end.scatter, doubt)))
 
 
 def what_limits(space: DesignSpace, best: MeasuredDesign) -> str:
