@@ -15,7 +15,7 @@ from noisytorch.mitigation.planning.tile_options import best_uniform
 
 _ROUNDS = 6
 _SLACK = 0.1  # A design whose bar ends this close below the loss that is allowed is cheap enough.
-_LEEWAY = 2e-6  # The same for a gain, which may be exact. It is against rounding.
+_LEEWAY = 4e-6  # The same for a gain, which may be exact. It is against rounding.
 _UNSEEN = 0.15  # The margin for other inputs, where none could be held out.
 _NEAR = 0.2  # A design whose modelled loss is this close to a measured one's may be interpolated.
 _CAUSES = {
@@ -123,7 +123,7 @@ def least_cost(menus: Menus, target: Target) -> MeasuredDesign:
     """
     space = menus.space
     slack = _SLACK if target.tolerance is None else _LEEWAY
-    aim = (1 - slack / 2) * target.loss
+    aim = (1 - slack / 4) * target.loss
 
     def point_of(measured: MeasuredDesign) -> _Point:
         return _Point(space.modelled_loss(measured.design), target.figure(space, measured.result))
