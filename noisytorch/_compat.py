@@ -23,6 +23,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 Function = TypeVar("Function", bound=Callable[..., Any])
 _functorch: Any = torch._C._functorch
 _NOTED: list[tuple[int, int, bool]] = []
+_PLAIN_TYPES = Tensor, torch.nn.Parameter
 
 # Autograd numbers its nodes in order, which dates the pass that a checkpoint is replaying.
 running_node = torch._C._current_autograd_node
@@ -219,21 +220,19 @@ def _without_dispatch(function: Any) -> Callable[..., Any]:
 attention_by_steps = _without_dispatch(F.multi_head_attention_forward)
 
 
-def is_bare(tensor: Tensor) -> bool:
-    """Whether `tensor` is plain CPU memory, with no tracer or transform watching it."""
-    return (
-        is_eager()
-        and type(tensor) in (Tensor, torch.nn.Parameter)
-        and tensor.is_cpu
-        and not dispatch_mode_count()
-        and has_storage(tensor)
-        and not tensor.is_neg()
-    )
+def is_plain_memory(tensor: Tensor) -> bool:
+    """Whether the tensor's values are simply what lies at its address."""
+    return type(tensor) in _PLAIN_TYPES and has_storage(tensor) and not tensor.is_neg()
 
 
-def is_readable(tensor: Tensor) -> bool:
+def can_read(tensor: Tensor) -> bool:
+    """Whether Python may act on the tensor's values: no tracer misses it, and no GPU waits."""
+    return is_eager() and tensor.is_cpu and not dispatch_mode_count() and is_plain_memory(tensor)
+
+
+def is_in_cpu_memory(tensor: Tensor) -> bool:
     """Whether the tensor's values lie in CPU memory, even if a transform is active around it."""
-    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu
+    is_plain = type(tensor) in _PLAIN_TYPES and tensor.is_cpu
     return is_plain and not is_transformed(tensor) and not torch._C._is_tracing()
 
 
@@ -298,8 +297,8 @@ def sole_vmap() -> Vmap | None:
     return Vmap(top) if top.key() == _functorch.TransformType.Vmap else None
 
 
-def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
-    """Return `function.apply` without its slow checks for transforms, for bare tensors."""
+def eager_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
+    """Return `function.apply` without its slow checks for transforms, while `is_eager()`."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 

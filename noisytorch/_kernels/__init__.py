@@ -1,4 +1,4 @@
-"""Numba kernels. They know arrays, not modules, and importing one imports Numba."""
+"""Numba kernels. They know arrays and not tensors, and `_launcher` runs them."""
 
 from noisytorch._interrupts import holding_interrupts
 

@@ -142,3 +142,17 @@ def noise_pass(
         vector_at(levels, LEVELS, np.float64),
         key,
     )
+
+
+@kernel
+def range_slope(grad: int, out: int, pulled: int, signal: int, count: int, like: Any) -> float:
+    """Return the sum of grad * out - pulled * signal, for the addresses of vectors like `like`.
+
+    That is the gradient for the logarithm of k, of k site(signal / k).
+    """
+    grads, outs = vector_at(grad, count, like.dtype), vector_at(out, count, like.dtype)
+    pulls, signals = vector_at(pulled, count, like.dtype), vector_at(signal, count, like.dtype)
+    total = like.dtype.type(0)
+    for i in range(count):
+        total += grads[i] * outs[i] - pulls[i] * signals[i]
+    return total

@@ -248,7 +248,7 @@ def run_backward(
                     noise_span(pulled, signal, grad, first * hidden, hidden, levels, keys[turn])
                 for r in range(count):
                     _copy(padded, r, 0, d_clean, r, hidden)
-                if len(d_range):  # As in `sources.learned`.
+                if len(d_range):  # As in `range_slope`.
                     through = _dot(pulled, signal)
                     noise_span(
                         pulled, signal, signal[:0], first * hidden, hidden, levels, keys[turn]

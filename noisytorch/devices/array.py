@@ -8,14 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from noisytorch._compat import (
-    bare_apply,
+    can_read,
+    eager_apply,
     inner_tensors,
-    is_bare,
     is_eager,
-    is_readable,
+    is_in_cpu_memory,
     is_selective_checkpoint,
     is_transformed,
     write_mark,
+)
+from noisytorch._launcher import (
+    kernels_on,
 )
 from noisytorch.convert.layers.layout import Use
 from noisytorch.devices.cells.model import CellModel
@@ -88,11 +91,11 @@ class ChipArray(Source):
         make: Callable[[], T],
     ) -> T:
         """Return `make()`, or its last result if the chip, settings and weight are the same."""
-        (key, age, *_, passing), may_keep = self.chip.state.get(), is_bare(weight)
+        (key, age, *_, passing), may_keep = self.chip.state.get(), can_read(weight)
         if not may_keep and torch.compiler.is_compiling():
             return make()
         if weight.is_cpu:
-            if not (may_keep or all(map(is_readable, (weight, key)))):
+            if not (may_keep or all(map(is_in_cpu_memory, (weight, key)))):
                 return make()
             chip = (key.item(), age.seconds, *map(id, settings))
         elif is_transformed(weight) or is_transformed(key):
@@ -119,7 +122,7 @@ class ChipArray(Source):
 
     def with_gradient(self, weight: Tensor, values: Tensor, factor: Tensor | None = None) -> Tensor:
         """Return `values` with the gradient of `weight * factor`, which ends a training step."""
-        if is_bare(weight) or (not weight.is_cpu and is_eager()):
+        if can_read(weight) or (not weight.is_cpu and is_eager()):
             is_tracked = weight.requires_grad and torch.is_grad_enabled()
             return _straight_through(weight, values, factor, self.chip) if is_tracked else values
         zeros = weight - weight.detach()
@@ -140,16 +143,7 @@ def _fingerprint(weight: Tensor) -> tuple[object, ...]:
     shape, strides = weight.shape, weight.stride()
     if not weight.is_cpu:
         return write_mark(weight), weight.storage_offset(), shape, strides, weight.dtype
-    span = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
-    size = span * weight.element_size() if weight.numel() else 0
-    return _memory().checksum(weight.data_ptr(), size), shape, strides, weight.dtype
-
-
-@functools.cache
-def _memory() -> Any:
-    from noisytorch._kernels import memory
-
-    return memory
+    return kernels_on(weight).checksum(weight), shape, strides, weight.dtype
 
 
 def real_values(weight: Tensor) -> Tensor:
@@ -185,4 +179,4 @@ class _StraightThrough(torch.autograd.Function):
         return grad if ctx.factor is None else grad * ctx.factor, None, None, None
 
 
-_straight_through = bare_apply(_StraightThrough)
+_straight_through = eager_apply(_StraightThrough)

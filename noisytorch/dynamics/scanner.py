@@ -54,7 +54,7 @@ class Scanner:
 
     def extent(self, push: np.ndarray, variance: np.ndarray, coupling_noise: float) -> Extent:
         """The extent under an outward `push`, (2, elements), with additive noise of `variance`."""
-        from noisytorch._kernels.sde.scans import scan_outward
+        from noisytorch.dynamics.kernels.scans import scan_outward
 
         noise = (np.array(variance, np.float64), coupling_noise)
         sides = [
@@ -65,7 +65,7 @@ class Scanner:
 
     def slopes(self, reach: np.ndarray) -> Slopes:
         """The slopes within `reach`, (2, elements), of zero."""
-        from noisytorch._kernels.sde.scans import steepest
+        from noisytorch.dynamics.kernels.scans import steepest
 
         widths, grid = self._functions.grids(reach.max(0))
         samples = np.stack(self._functions.sample(widths[:, None] * _ACROSS))

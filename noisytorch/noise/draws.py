@@ -11,11 +11,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from noisytorch._compat import is_bare, is_eager, is_readable
+from noisytorch._compat import can_read, is_eager, is_in_cpu_memory
+from noisytorch._launcher import (
+    define_operator,
+    kernels_on,
+)
 from noisytorch.noise.philox import portable_normals
 
-LIBRARY = torch.library.Library("noisytorch", "DEF")
-LIBRARY.define("normals(Tensor key, int stream, SymInt[] size, Device device) -> Tensor")
 _salt = 0
 _MOST_SPARE = 2**20
 _SEEDING = threading.Lock()
@@ -54,10 +56,10 @@ def normals(
     `portable` ones are those of the CPU on every device, and take many more operations there.
     """
     if portable and not like.is_cpu:
-        number = key if torch.compiler.is_compiling() or not is_readable(key) else int(key)
+        number = key if torch.compiler.is_compiling() or not is_in_cpu_memory(key) else int(key)
         draws = portable_normals(number, stream, math.prod(size), like.device).view(size)
     else:
-        is_direct = is_bare(key) or (not like.is_cpu and is_eager() and is_readable(key))
+        is_direct = can_read(key) or (not like.is_cpu and is_eager() and is_in_cpu_memory(key))
         make: Any = _normals if is_direct else torch.ops.noisytorch.normals
         draws = make(key, stream, size, like.device)
     return draws if draws.dtype == like.dtype else draws.to(like.dtype)
@@ -113,19 +115,8 @@ def _normals(key: Tensor, stream: int, size: list[int], device: torch.device) ->
         with _SEEDING:
             generator = _generator(device).manual_seed(hash((int(key), stream)) % 2**63)
             return torch.randn(size, generator=generator, dtype=torch.float32, device=device)
-    run_split, fill_span = _kernel()
     out = torch.empty(size, dtype=torch.float32, device=device)
-    count = out.numel()
-    run_split(fill_span, -(-count // 4), count, out.data_ptr(), count, key.item(), stream)
-    return out
-
-
-@functools.cache
-def _kernel() -> tuple[Any, Any]:
-    from noisytorch._kernels.random import fill_span
-    from noisytorch._kernels.threads import run_split
-
-    return run_split, fill_span
+    return kernels_on(out).fill_normals(out, key, stream)
 
 
 def _empty_normals(key: Tensor, stream: int, size: list[int], device: torch.device) -> Tensor:
@@ -138,6 +129,5 @@ def _batched_normals(
     return torch.ops.noisytorch.normals(key[0], stream, [info.batch_size, *size], device), 0
 
 
-LIBRARY.impl("normals", _normals, "CPU")
-torch.library.register_fake("noisytorch::normals", _empty_normals, lib=LIBRARY)
-torch.library.register_vmap("noisytorch::normals", _batched_normals, lib=LIBRARY)
+_SCHEMA = "normals(Tensor key, int stream, SymInt[] size, Device device) -> Tensor"
+define_operator(_SCHEMA, _normals, _empty_normals, _batched_normals)

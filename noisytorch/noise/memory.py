@@ -3,7 +3,6 @@
 The first x is n[0] itself, so the draws are stationary from the start.
 """
 
-import functools
 import math
 import weakref
 from collections.abc import Callable, Sequence
@@ -13,7 +12,8 @@ import torch
 from torch import Tensor
 
 from noisytorch._checks import check_level, check_positive, is_several
-from noisytorch._compat import dispatch_mode_count, is_bare, is_eager, running_node
+from noisytorch._compat import dispatch_mode_count, is_eager, running_node
+from noisytorch._launcher import kernels_for
 
 CALLS = "calls"  # In place of a dimension: each call of the site is one step.
 _SPACING = 4  # Between the correlation times of 1/f noise. It leaves a ripple under 1%.
@@ -54,13 +54,9 @@ def along(white: Callable[[], Tensor], dim: int, times: Sequence[float]) -> Tens
     total, share = None, len(times) ** -0.5
     for time in times:
         draws = white()
-        is_plain = draws.dtype == torch.float32 and not draws.requires_grad
-        if is_plain and is_bare(draws) and draws.is_contiguous() and draws.numel():
+        if (kernels := kernels_for(draws)) and draws.is_contiguous() and draws.numel():
             total = torch.zeros_like(draws) if total is None else total
-            run_split, remember = _kernel()
-            steps, inner = draws.shape[dim], math.prod(draws.shape[dim:][1:])
-            arguments = total.data_ptr(), draws.data_ptr(), steps, inner, (*_factors(time), share)
-            run_split(remember, draws.numel() // (steps * inner), draws.numel(), *arguments)
+            kernels.add_with_memory(total, draws, dim, *_factors(time), share)
         else:
             one = _scanned(draws, dim, time)
             total = share * one if total is None else total.add(one, alpha=share)
@@ -79,14 +75,6 @@ def _scanned(white: Tensor, dim: int, time: float) -> Tensor:
         total = torch.cat([total.narrow(dim, 0, reach), later + keep**reach * earlier], dim)
         reach *= 2
     return total
-
-
-@functools.cache
-def _kernel() -> tuple[Any, Any]:
-    from noisytorch._kernels.random import remember
-    from noisytorch._kernels.threads import run_split
-
-    return run_split, remember
 
 
 class Memory:

@@ -13,7 +13,11 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from noisytorch._compat import Vmap, is_bare, sole_vmap, tree_map_only
+from noisytorch._compat import Vmap, sole_vmap, tree_map_only
+from noisytorch._launcher import (
+    kernels_for,
+    kernels_on,
+)
 from noisytorch.convert.layers.recurrent.steps import advance
 from noisytorch.running.flow import tensors_in
 
@@ -64,8 +68,7 @@ def _whole(passes: Vmap, signal: object) -> Tensor | None:
     if torch.is_grad_enabled() or not (isinstance(signal, Tensor) and passes.is_batched(signal)):
         return None
     batch = passes.unwrapped(signal, 0)
-    fits = batch.dtype == torch.float32 and batch.numel() >= _FEWEST_ELEMENTS
-    return batch if fits and is_bare(batch) else None
+    return batch if batch.numel() >= _FEWEST_ELEMENTS and kernels_for(batch) else None
 
 
 def _linear(
@@ -92,13 +95,10 @@ def _matmul(passes: Vmap, left: Tensor, right: Tensor) -> Tensor | None:
 
 
 def _tanh(passes: Vmap, signal: Tensor) -> Tensor | None:
-    from noisytorch._kernels.recurrent import squash
-
     with passes.stepped_out():
         if (batch := _whole(passes, signal)) is None:
             return None
-        out = batch.new_empty(batch.shape)
-        squash(out.view(-1).numpy(), batch.contiguous().view(-1).numpy())
+        out = kernels_on(batch).tanh(batch)
     return passes.wrapped(out, 0)
 
 

@@ -1,13 +1,12 @@
 """Streaming moments."""
 
-import math
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from noisytorch._compat import is_bare
+from noisytorch._launcher import FLOAT32_OR_64, kernels_for
 from noisytorch.noise.tensors import as_double
 
 
@@ -30,23 +29,6 @@ def relative_error(estimate: Any) -> Tensor:
     return torch.where(estimate.std_error == 0, 0.0, estimate.std_error / estimate.std)
 
 
-def _add_fused(sums: Tensor, origin: Tensor, samples: Tensor) -> None:
-    from noisytorch._kernels.moments import SPAN, add_powers
-    from noisytorch._kernels.threads import run_split
-
-    # A recurrent layer leaves the samples inside its steps. They are read where they lie.
-    places = (dim for dim in range(samples.ndim) if samples.movedim(0, dim).is_contiguous())
-    dim = next(places, 0)
-    outer = math.prod(origin.shape[:dim])
-    arrays = (
-        sums.view(4, outer, -1),
-        origin.view(outer, -1),
-        samples.movedim(0, dim).contiguous().view(outer, len(samples), -1),
-    )
-    spans = outer * -(-arrays[1].shape[1] // SPAN)
-    run_split(add_powers, spans, samples.numel(), *(array.numpy() for array in arrays))
-
-
 class Moments:
     """The mean and std of a stream of samples, with standard errors, in constant memory.
 
@@ -64,8 +46,8 @@ class Moments:
         if not self.count:
             self._origin = as_double(samples[0]).clone(memory_format=torch.contiguous_format)
             self._sums = self._origin.new_zeros(4, *self._origin.shape)
-        if is_bare(samples) and samples.dtype in (torch.float32, torch.float64) and samples.numel():
-            _add_fused(self._sums, self._origin, samples)
+        if (kernels := kernels_for(samples, dtypes=FLOAT32_OR_64)) and samples.numel():
+            kernels.add_powers(self._sums, self._origin, samples)
         else:
             first = difference(as_double(samples), self._origin)
             second = first * first

@@ -3,17 +3,16 @@
 Such a site keeps the range that it started from, and a parameter: the logarithm of a factor on it.
 """
 
-import functools
 import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from noisytorch._compat import bare_apply, is_bare
+from noisytorch._compat import eager_apply
+from noisytorch._launcher import FLOAT32_OR_64, kernels_for, kernels_on
 from noisytorch.noise.draws import draw_key
-from noisytorch.noise.laws.counting import KERNEL_DTYPES
-from noisytorch.sources.site.fused import plain_noise, run_kernel
+from noisytorch.sources.site.fused import plain_noise
 from noisytorch.sources.site.response import Response
 
 _LARGEST_LOG = 60.0
@@ -54,7 +53,7 @@ def peak_log(signal: Tensor) -> Tensor:
 def apply_proportional(
     log_factor: Tensor, signal: Tensor, response: Response, trailing: int
 ) -> Tensor:
-    """Do `apply_noise` with the range times a factor, for bare tensors and a proportional law."""
+    """Do `apply_noise` with the range times a factor, on the kernel, for a proportional law."""
     return _learn_fused(signal.contiguous(), log_factor, response, draw_key(), trailing)
 
 
@@ -65,14 +64,15 @@ class _Learn(torch.autograd.Function):
     def forward(ctx: Any, signal: Tensor, log_factor: Tensor, *settings: Any) -> Tensor:
         response, key, trailing = ctx.settings = settings
         ctx.levels = response.levels_at(factor_of(log_factor.item()))
-        out = run_kernel(signal, ctx.levels, key, trailing)
+        out = kernels_on(signal).noise(signal, ctx.levels, key, trailing)
         ctx.save_for_backward(signal, log_factor, out.clone())  # The model may edit `out`.
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (signal, log_factor, out), (response, key, trailing) = ctx.saved_tensors, ctx.settings
-        if (again := torch.is_grad_enabled()) or not is_bare(grad):
+        kernels = kernels_for(grad, dtypes=FLOAT32_OR_64)
+        if (again := torch.is_grad_enabled()) or kernels is None:
             with torch.enable_grad():
                 signal = signal if signal.requires_grad else signal.detach().requires_grad_()
                 # A view keeps the two slopes apart where the factor follows the signal's peak.
@@ -81,23 +81,10 @@ class _Learn(torch.autograd.Function):
             slopes = torch.autograd.grad(out, (signal, factor), grad, create_graph=again)
             return slopes[0], slopes[1] * factor, None, None, None
         grad = grad.contiguous()
-        pulled = run_kernel(signal, ctx.levels, key, trailing, grad)
-        addresses = grad.data_ptr(), out.data_ptr(), pulled.data_ptr(), signal.data_ptr()
-        share = _kernel()(*addresses, out.numel(), KERNEL_DTYPES[out.dtype])
-        return (
-            pulled,
-            torch.scalar_tensor(share, dtype=log_factor.dtype, device="cpu"),
-            None,
-            None,
-            None,
-        )
+        pulled = kernels.noise(signal, ctx.levels, key, trailing, grad)
+        slope = kernels.range_slope(signal, pulled, out, grad)
+        d_log = torch.scalar_tensor(slope, dtype=log_factor.dtype, device="cpu")
+        return pulled, d_log, None, None, None
 
 
-@functools.cache
-def _kernel() -> Any:
-    from noisytorch._kernels.learned import range_share
-
-    return range_share
-
-
-_learn_fused = bare_apply(_Learn)
+_learn_fused = eager_apply(_Learn)

@@ -119,7 +119,7 @@ def test_any_cell_may_have_it(compensates, scale, is_on_tiles):
 def test_the_kernel_is_the_plain_form(changes):
     layer = aged(torch.randn(131, 150), nt.Crossbar.standard(rows=75, columns=67, **changes))
     found = []
-    plain = mock.patch.object(compensation, "is_plain", return_value=False)
+    plain = mock.patch.object(compensation, "kernels_for", return_value=None)
     for form in (contextlib.nullcontext(), plain):
         with form:
             twin = nt.load_noise_config(layer_of(layer.weight), nt.noise_config(layer))

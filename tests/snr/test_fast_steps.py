@@ -11,10 +11,10 @@ from torch.nn.utils.rnn import PackedSequence
 
 import noisytorch as nt
 from noisytorch._compat import tree_leaves
+from noisytorch._launcher.cpu import Kernels
 from noisytorch.devices.tiles import call
 from noisytorch.snr import sampler
 from noisytorch.snr.fast_steps import FastSteps
-from noisytorch.sources.site import fused
 from tests.models import ALL_FOUR, Calls, mlp
 from tests.statistics import assert_std
 
@@ -97,9 +97,9 @@ def test_passes_on_one_chip_share_one_fused_read(monkeypatch):
 
 
 def test_sites_take_whole_batches_of_passes(monkeypatch):
-    x, calls, run = torch.randn(2, 4), [], fused.run_kernel
+    x, calls, run = torch.randn(2, 4), [], Kernels.noise
     model = nt.add_noise(mlp(), nt.Noise(additive=0.1))
-    monkeypatch.setattr(fused, "run_kernel", lambda *a: calls.append(a[0]) or run(*a))
+    monkeypatch.setattr(Kernels, "noise", lambda *a: calls.append(a[1]) or run(*a))
     assert nt.measure_snr(model, x, repeats=300).std.all()
     assert sum(len(signal) == 300 for signal in calls) >= 2
 

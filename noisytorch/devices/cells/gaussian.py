@@ -1,17 +1,15 @@
 """Cells with Gaussian errors, of which some are dead."""
 
-import functools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from statistics import NormalDist
-from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from noisytorch._checks import check_flag, check_level
 from noisytorch._display import without_defaults
+from noisytorch._launcher import kernels_on
 from noisytorch.convert.layers.matrix import Matrix, Read
 from noisytorch.devices.cells.model import CellDraw, CellModel, Seconds
 from noisytorch.sources.chip import CellNormals, Streams
@@ -90,13 +88,9 @@ class WeightNoise(CellModel):
         return self._with_reads(self.store(weight, peak, 0.0, draw), peak)
 
     def fused_matrix(self, weight: Tensor, peak: float, age: float, streams: Streams) -> Matrix:
-        cells, run_split = _kernels()
-        out, count = torch.empty_like(weight), weight.numel()
-        addresses = out.data_ptr(), weight.data_ptr()  # `numpy()` would pin the weight's storage.
         settings = self.programming * peak, peak, *self._thresholds
-        keys = (*streams("programming", 0, "chip"), *streams("stuck", 0, "chip"))
-        blocks = -(-count // cells.BLOCK)
-        run_split(cells.store_cells, blocks, count, *addresses, count, settings, keys)
+        errors, stuck = streams("programming", 0, "chip"), streams("stuck", 0, "chip")
+        out = kernels_on(weight).store_cells(weight, settings, errors, stuck)
         return self._with_reads(out, out.new_full((), peak)) if self.read else Matrix(out)
 
     def smoothed(self, weight: Tensor, peak: Tensor, age: Seconds, normals: CellNormals) -> Matrix:
@@ -116,11 +110,3 @@ class WeightNoise(CellModel):
 
 def _top(weight: Tensor) -> Tensor:
     return 1 - 2 * (weight < 0).to(weight.dtype)
-
-
-@functools.cache
-def _kernels() -> tuple[ModuleType, Callable[..., None]]:
-    from noisytorch._kernels import cells
-    from noisytorch._kernels.threads import run_split
-
-    return cells, run_split

@@ -1,13 +1,12 @@
 """What the cells of one chip hold: from a kernel or from the model's formula, in its layout."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from noisytorch._compat import is_bare
+from noisytorch._launcher import kernels_for
 from noisytorch.convert.layers.layout import Layout
 from noisytorch.convert.layers.matrix import Matrix, Read
 from noisytorch.devices.cells.model import CellModel, Devices, Seconds, by_sign
@@ -70,11 +69,6 @@ def matrix_of(
     return Matrix(torch.complex(*held.weight.unbind(-1)), tuple(Read(*read) for read in spreads))
 
 
-def is_plain(values: Tensor) -> bool:
-    """Whether a kernel can stand in for plain torch on this tensor."""
-    return values.dtype == torch.float32 and not values.requires_grad and is_bare(values)
-
-
 def _compensated(
     cells: CellModel,
     weight: Tensor,
@@ -102,9 +96,9 @@ def _matrix(
     layout: Layout,
 ) -> Matrix:
     """`peak` is the value that a full cell stands for, which by default is max|W|."""
-    if cells.is_elementwise and draws.streams and is_plain(weight):
+    if cells.is_elementwise and draws.streams and (kernels := kernels_for(weight)):
         weight = weight.contiguous()
-        peak = _largest_magnitude()(weight.data_ptr(), weight.numel()) if peak is None else peak
+        peak = kernels.largest_magnitude(weight) if peak is None else peak
         if held := cells.fused_matrix(weight, float(peak), float(age), draws.streams):
             return held
     if not isinstance(peak, Tensor):
@@ -120,7 +114,7 @@ def _devices(
     cells: CellModel, weight: Tensor, age: Seconds, draws: ChipDraws, layout: Layout
 ) -> Devices | None:
     if cells.is_elementwise:
-        streams = draws.streams if is_plain(weight) else None
+        streams = draws.streams if kernels_for(weight) else None
         fused = streams and cells.fused_devices(weight.contiguous(), float(age), streams)
         return fused or cells.chip_devices(weight, age, draws.normals(weight))
     devices = cells.chip_devices(layout.shown(weight), age, _shown(draws.normals(weight), layout))
@@ -134,10 +128,3 @@ def _shown(normals: CellNormals, layout: Layout) -> CellNormals:
 
 def _peak(weight: Tensor) -> Tensor:
     return weight.abs().amax() if weight.numel() else weight.abs().sum()
-
-
-@functools.cache
-def _largest_magnitude() -> Callable[[int, int], float]:
-    from noisytorch._kernels.memory import largest_magnitude
-
-    return largest_magnitude

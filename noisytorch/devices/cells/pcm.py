@@ -3,10 +3,12 @@
 import math
 from dataclasses import dataclass
 
-import numpy as np
 from torch import Tensor
 
 from noisytorch._checks import check_level, check_numbers, check_positive
+from noisytorch._launcher import (
+    kernels_on,
+)
 from noisytorch.devices.cells.model import CellDraw, Devices, Seconds
 from noisytorch.devices.cells.pairs import DevicePairs
 from noisytorch.sources.chip import Streams
@@ -85,10 +87,7 @@ class PCM(DevicePairs):
         return programmed, now.clamp(min=0)
 
     def fused_devices(self, weight: Tensor, age: float, streams: Streams) -> Devices:
-        from noisytorch._kernels.pcm import BLOCK, store_devices
-        from noisytorch._kernels.threads import run_split
-
-        time, count = age + self.first_read, weight.numel()
+        time = age + self.first_read
         constants = [
             *(value * self.scale / self.full_conductance for value in self.programming),
             self.scale * math.log(time / self.first_read),
@@ -97,21 +96,8 @@ class PCM(DevicePairs):
             *self.drift_mean,
             *self.drift_std,
         ]
-        keys = np.array([[streams(kind, side, per) for kind, per in _KINDS] for side in (0, 1)])
-        now, programmed = (weight.new_empty(2, *weight.shape) for _ in range(2))
-        arrays = (
-            now.view(2, count).numpy(),
-            programmed.view(2, count).numpy(),
-            weight.view(-1).numpy(),
-        )
-        run_split(
-            store_devices,
-            -(-count // BLOCK),
-            8 * count,
-            *arrays,
-            np.array(constants, np.float32),
-            keys,
-        )
+        keys = [[streams(kind, side, per) for kind, per in _KINDS] for side in (0, 1)]
+        now, programmed = kernels_on(weight).store_pcm(weight, constants, keys)
         return Devices(now.unbind(), programmed.unbind())
 
 

@@ -8,7 +8,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from noisytorch._compat import Vmap, is_bare, sole_vmap
+from noisytorch._compat import Vmap, sole_vmap
+from noisytorch._launcher import (
+    kernels_for,
+    needs_gradient,
+)
 from noisytorch.convert.layers.tiled import Patches, unfolded
 from noisytorch.devices.tiles.activity import TileActivity
 from noisytorch.devices.tiles.fused import fits_kernel, read_fused
@@ -35,7 +39,7 @@ def multiply(
         with passes.stepped_out():
             return passes.wrapped(multiply(matrix, passes.unwrapped(signal, 0), bias, patches), 0)
     is_fused = interceptor is None and not is_cast and _has_kernel(matrix, signal, bias)
-    if is_fused and not _is_tracked(matrix, signal, bias):
+    if is_fused and not needs_gradient(signal, matrix.whole, bias, matrix.learned):
         return read_fused(matrix.held(), signal, bias, places)
     signal = signal if places is None else unfolded(signal, places)
     if is_fused and has_fused_gradient(tiles := matrix.with_ranges(matrix.held())):
@@ -71,21 +75,11 @@ def _shared_by(matrix: MatrixOnTiles, bias: Tensor | None) -> Vmap | None:
 
 
 def _has_kernel(matrix: MatrixOnTiles, signal: Tensor, bias: Tensor | None) -> bool:
-    if not (signal.dtype == matrix.whole.dtype == torch.float32 and matrix.whole.is_cpu):
+    if kernels_for(signal, bias, matrix.whole, has_backward=True) is None:
         return False
-    if bias is not None:
-        fits = bias.stride() == (1,) and len(bias) == matrix.shape[0] * matrix.shape[1]
-        if not (fits and bias.dtype == torch.float32 and bias.is_cpu):
-            return False
-    return is_bare(signal) and fits_kernel(matrix.held())
-
-
-def _is_tracked(matrix: MatrixOnTiles, signal: Tensor, bias: Tensor | None) -> bool:
-    if not torch.is_grad_enabled():
-        return False
-    return any(
-        t is not None and t.requires_grad for t in (signal, matrix.whole, bias, matrix.learned)
-    )
+    width = matrix.shape[0] * matrix.shape[1]
+    fits = bias is None or (bias.stride() == (1,) and bias.numel() == width)
+    return fits and fits_kernel(matrix.held())
 
 
 def _check_precision(

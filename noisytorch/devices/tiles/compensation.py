@@ -13,14 +13,16 @@ import itertools
 import math
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from noisytorch._launcher import (
+    kernels_for,
+    kernels_on,
+)
 from noisytorch.convert.layers.matrix import Read
 from noisytorch.devices.cells.charges import COMPENSATION
-from noisytorch.devices.cells.holding import is_plain
 from noisytorch.devices.tiles.held import Tiles
 from noisytorch.devices.tiles.reading import Drive, Watched, sensed
 from noisytorch.noise.signal_range import Range
@@ -43,9 +45,9 @@ def _mean_magnitude(tiles: Tiles, draws: ChipDraws, per: str) -> Tensor:
     values = _by_read(tiles.values, rows)
     sums = values if rows == 1 else _signs(rows, values) @ values
     additive = _additive_level(tiles)
-    if draws.streams and additive is not None and not tiles.reads and is_plain(values):
+    if draws.streams and additive is not None and not tiles.reads and kernels_for(values):
         loads = values if rows == 1 else values.abs().sum(-2)
-        return _fused(tiles, sums, loads, additive, step, draws.streams, per)
+        return _fused(tiles, sums, loads, additive, draws.streams, per)
     numbers = itertools.count()
     reads = tuple(Read(kind, _by_read(std, rows) if std.ndim else std) for kind, std in tiles.reads)
     results = sensed(
@@ -80,26 +82,12 @@ def _additive_level(tiles: Tiles) -> float | None:
 
 
 def _fused(
-    tiles: Tiles,
-    sums: Tensor,
-    loads: Tensor,
-    additive: float,
-    step: float,
-    streams: Streams,
-    per: str,
+    tiles: Tiles, sums: Tensor, loads: Tensor, additive: float, streams: Streams, per: str
 ) -> Tensor:
-    from noisytorch._kernels.compensation import mean_magnitudes
-    from noisytorch._kernels.threads import run_split
-
-    crossbar, out = tiles.crossbar, sums.new_empty(tiles.values.shape[:2])
-    numbers, stds = itertools.count(), (crossbar.read_noise, additive)
+    numbers, stds = itertools.count(), (tiles.crossbar.read_noise, additive)
     keys = [streams(COMPENSATION, next(numbers), per) if std else (0, -1) for std in stds]
-    limit = tiles.output_range or math.inf
-    origin = Range(limit, crossbar.output_bits).origin if step else 0.0
-    arrays = (x.reshape(out.numel(), -1).contiguous().numpy() for x in (sums, loads))
-    levels = np.array([*stds, limit, step, origin], np.float32)
-    work = 2 * sums.numel()
-    run_split(
-        mean_magnitudes, out.numel(), work, out.view(-1).numpy(), *arrays, levels, np.array(keys)
-    )
-    return out
+    limits = Range(tiles.output_range, tiles.crossbar.output_bits) if tiles.output_range else None
+    converter = (limits.full_scale, limits.step, limits.origin) if limits else (math.inf, 0, 0)
+    shape = tiles.values.shape[:2]
+    sums, loads = (x.reshape(shape.numel(), -1) for x in (sums, loads))
+    return kernels_on(sums).mean_magnitudes(sums, loads, (*stds, *converter), keys).view(shape)

@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from noisytorch._compat import bare_apply, is_bare
+from noisytorch._compat import eager_apply
+from noisytorch._launcher import (
+    kernels_for,
+)
 from noisytorch.devices.tiles.fused import read_fused
 from noisytorch.devices.tiles.held import Tiles
 from noisytorch.devices.tiles.mapping import mapped_inputs, unmapped_inputs
@@ -58,7 +61,7 @@ class _Read(torch.autograd.Function):
         needs, grad = ctx.needs_input_grad[:4], grad.reshape(-1, grad.shape[-1])
         if needs[1] or needs[3]:
             chip.spend()
-        if (again := torch.is_grad_enabled()) or not is_bare(grad):
+        if (again := torch.is_grad_enabled()) or kernels_for(grad) is None:
             with torch.enable_grad():
                 out = replay(inputs[0], inputs[3], key)
                 out = out if inputs[2] is None else out + inputs[2]
@@ -116,4 +119,4 @@ def _pulled(tiles: Tiles, signal: Tensor, grad: Tensor, trace: Any, needs: Any) 
     return d_signal, d_weight, d_ranges
 
 
-_apply = bare_apply(_Read)
+_apply = eager_apply(_Read)

@@ -1,7 +1,7 @@
 """A matrix as its tiles hold it, on one chip at one age."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
@@ -9,6 +9,9 @@ from noisytorch.convert.layers.matrix import Read
 from noisytorch.devices.tiles.crossbar import Crossbar
 from noisytorch.devices.tiles.grid import Grid
 from noisytorch.devices.tiles.mapping import Mapping, unmapped_weights
+
+if TYPE_CHECKING:
+    from noisytorch._launcher.tiles import PackedTiles
 
 TINY = 2.0**-50  # The scale of an all-zero column or input, which must still pass a gradient.
 
@@ -37,7 +40,7 @@ class Tiles:
     input_ranges: Tensor | None
     output_range: float | None
     output_factor: Tensor | None = None
-    packed: Any = field(default=None, init=False)
+    packed: "PackedTiles | None" = field(default=None, init=False)
 
     def stretched(self, factors: Tensor) -> "Tiles":
         """Return them with the ranges multiplied by factors, in the order of `Setup.learned`."""

@@ -8,7 +8,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from noisytorch._compat import is_bare
+from noisytorch._compat import can_read
+from noisytorch._launcher import (
+    needs_gradient,
+)
 from noisytorch.convert.layers.pieces import Piece
 from noisytorch.devices.array import ChipArray
 from noisytorch.devices.tiles.charges import tile_charges
@@ -122,7 +125,7 @@ class MatrixOnTiles:
         if self._kept is None:
             setup = self.own_setup()
             learned = setup.learned
-            is_read = learned is None or (is_bare(learned) and is_bare(self.whole))
+            is_read = learned is None or (can_read(learned) and can_read(self.whole))
             setup = setup.settled() if is_read else setup
             self._kept = self.array.kept(
                 self.view,
@@ -145,7 +148,7 @@ class MatrixOnTiles:
 
     def tiles(self) -> Tiles:
         """Return those of the present chip, with the gradients of the weight and the ranges."""
-        if is_bare(self.whole) and not (torch.is_grad_enabled() and self.whole.requires_grad):
+        if can_read(self.whole) and not needs_gradient(self.whole):
             return self.with_ranges(self.held())
         self._tracked = self._tracked or self.with_ranges(self._with_gradient(self.held()))
         return self._tracked

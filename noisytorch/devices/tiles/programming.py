@@ -8,8 +8,11 @@ import torch
 from torch import Tensor
 
 from noisytorch._compat import without_transforms
+from noisytorch._launcher import (
+    kernels_for,
+)
 from noisytorch.convert.layers.layout import Layout
-from noisytorch.devices.cells.holding import Held, hold, is_plain
+from noisytorch.devices.cells.holding import Held, hold
 from noisytorch.devices.cells.model import CellModel, by_sign
 from noisytorch.devices.tiles.compensation import drift_factors
 from noisytorch.devices.tiles.crossbar import Crossbar, Wires
@@ -112,14 +115,9 @@ def targets(laid: Tensor, crossbar: Crossbar, setup: Setup) -> Targets:
 
 def _contiguous(values: Tensor) -> Tensor:
     """Weights lie transposed on tiles, and torch takes six times as long to copy large ones."""
-    if values.is_contiguous() or values.numel() < _LARGE or not is_plain(values):
-        return values.contiguous()
-    from noisytorch._kernels.threads import run_split
-    from noisytorch._kernels.tiles import copy_tiles
-
-    out = values.new_empty(values.shape)
-    run_split(copy_tiles, len(out), out.numel() // 2, out.numpy(), values.numpy())
-    return out
+    is_slow = values.numel() >= _LARGE and not values.is_contiguous()
+    kernels = kernels_for(values) if is_slow else None
+    return values.contiguous() if kernels is None else kernels.contiguous_tiles(values)
 
 
 def _floor(cells: CellModel | None) -> float:

@@ -12,7 +12,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from noisytorch._compat import is_bare
+from noisytorch._compat import can_read
+from noisytorch._launcher import (
+    has_kernels,
+)
 from noisytorch.devices.tiles.held import TINY, Tiles
 from noisytorch.devices.tiles.mapping import mapped_inputs
 from noisytorch.devices.tiles.stage import INPUTS, SUMS, stage_name
@@ -116,7 +119,7 @@ def drive(tiles: Tiles, signal: Tensor, watched: Watched | None = None) -> Drive
     excess = first.sums.detach().abs().amax(-1, keepdim=True) / tiles.output_range
     if (factor := tiles.output_factor) is not None:
         excess = excess / factor.detach()
-    if not (watched or own) and is_bare(excess) and not (excess > 1).any():
+    if not (watched or own) and can_read(excess) and not (excess > 1).any():
         return first
     halved = excess.log2().ceil().clamp(0, tiles.crossbar.most_halvings).exp2() * NEARLY
     if factor is not None:  # A narrower range halves more often, which its gradient must see.
@@ -149,7 +152,7 @@ def sensed(
         stages += [Rounding("output rounding", limits, True)] if limits.bits else []
     if watched:
         return run_stages(stages, driven.sums, context, as_normals(watched.white), watched.run)
-    if not driven.sums.is_cpu or crossbar.gaussian_levels(limit) is None:
+    if not has_kernels(driven.sums) or crossbar.gaussian_levels(limit) is None:
         return run_stages(stages, driven.sums, context)
     draws = _kernel_draws(law, draw_key() if key is None else key, context)
     return run_stages(stages, driven.sums, context, draws)

@@ -16,7 +16,9 @@ import torch
 from torch import Tensor
 
 from noisytorch._compat import largest
-from noisytorch.devices.cells.holding import is_plain
+from noisytorch._launcher import (
+    kernels_for,
+)
 from noisytorch.devices.tiles.crossbar import Wires
 from noisytorch.devices.tiles.sneak import sneak_currents
 
@@ -50,7 +52,9 @@ def estimated(plus: Tensor, minus: Tensor, wires: Wires) -> tuple[Tensor, Tensor
 
     That share is left at 0 if one kind of wire is perfect, since no current can sneak then.
     """
-    return (_fused if is_plain(plus) and is_plain(minus) else plain_estimate)(plus, minus, wires)
+    if kernels := kernels_for(plus, minus):
+        return kernels.solve_wires(plus, minus, *_resistances(wires), DAMPING)
+    return plain_estimate(plus, minus, wires)
 
 
 def plain_estimate(plus: Tensor, minus: Tensor, wires: Wires) -> tuple[Tensor, Tensor]:
@@ -90,14 +94,3 @@ def _voltages(cells: Tensor, resistance: float, dim: int) -> Tensor:
         ratios.append(1 / (1 + resistance * admittance))
         admittance = admittance * ratios[-1]
     return torch.stack(ratios[::-1], dim).log().cumsum(dim).exp().flip(dim)
-
-
-def _fused(plus: Tensor, minus: Tensor, wires: Wires) -> tuple[Tensor, Tensor]:
-    from noisytorch._kernels.threads import run_split
-    from noisytorch._kernels.wires import solve_wires
-
-    out, loss = plus.new_empty(plus.shape), plus.new_zeros(2, *plus.shape[:-2])
-    arrays = [x.contiguous().view(-1, *x.shape[-2:]).numpy() for x in (out, plus, minus)]
-    settings = loss.view(2, -1).numpy(), *_resistances(wires), DAMPING
-    run_split(solve_wires, len(arrays[0]), 4 * out.numel(), *arrays, *settings)
-    return out, loss

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from noisytorch._display import listing
-from noisytorch._kernels.sde.increments import NoiseStream, draw
 from noisytorch.dynamics.checks import check_memory
 from noisytorch.dynamics.equation import drift, noise_level
+from noisytorch.dynamics.kernels.increments import NoiseStream, draw
 from noisytorch.dynamics.simulation.run import Run, Terms
 
 

@@ -192,7 +192,7 @@ class Drive:
         return points[skipped * _POINTS :], stays
 
     def _follow(self, run: "Run", merged: int, progress: bool) -> tuple[np.ndarray, np.ndarray]:
-        from noisytorch._kernels.sde.step import follow_wells
+        from noisytorch.dynamics.kernels.step import follow_wells
         from noisytorch.dynamics.simulation.paths import stream_states
 
         samples = _POINTS * merged

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from noisytorch._kernels.sde.coupling import pulls
 from noisytorch.dynamics.checks import as_array, to_numpy
 from noisytorch.dynamics.equation import NetworkEquation, drift
+from noisytorch.dynamics.kernels.coupling import pulls
 from noisytorch.dynamics.scanner import Extent, Scanner
 from noisytorch.dynamics.simulation.spectrum import Couplings
 

@@ -10,15 +10,13 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from noisytorch._kernels.sde.coupling import WIDE_ROWS, Blocks, pack
-from noisytorch._kernels.sde.function_tables import Tables
-from noisytorch._kernels.sde.increments import ALIGNMENT, Grid, NoiseStream
-from noisytorch._kernels.sde.step import Equation, Tally, advance
-from noisytorch._kernels.threads import run_split
-from noisytorch._kernels.vector import LANES
 from noisytorch.dynamics import checks
 from noisytorch.dynamics.checks import to_numpy
 from noisytorch.dynamics.equation import NetworkEquation
+from noisytorch.dynamics.kernels.coupling import LANES, WIDE_ROWS, Blocks, pack
+from noisytorch.dynamics.kernels.function_tables import Tables
+from noisytorch.dynamics.kernels.increments import ALIGNMENT, Grid, NoiseStream
+from noisytorch.dynamics.kernels.step import Equation, Tally, advance_tiles
 from noisytorch.dynamics.printing import with_progress
 from noisytorch.dynamics.simulation.scales import Scales
 from noisytorch.dynamics.simulation.step_control import StepControl, StepShortened
@@ -182,7 +180,7 @@ class Run:
         before = [array.copy() for array in changing]
         while True:
             arguments = (self._equation, self._tables, self.grid, source, *span, state, out, tally)
-            run_split(advance, self.tiles, work, *arguments)
+            advance_tiles(self.tiles, work, *arguments)
             if not changing or np.isfinite(state).all():
                 break
             # A path has left the tables, so the steps are taken again on wider ones.

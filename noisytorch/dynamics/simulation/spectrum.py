@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from torch import Tensor
 
-from noisytorch._kernels.sde.coupling import compress, loop_gain
 from noisytorch.dynamics.checks import to_numpy
+from noisytorch.dynamics.kernels.coupling import compress, loop_gain
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array

@@ -76,7 +76,7 @@ def gather(
     progress: bool,
 ) -> Statistics:
     """Take a run's steps on the kernel, and keep only its statistics."""
-    from noisytorch._kernels.sde.step import Tally
+    from noisytorch.dynamics.kernels.step import Tally
 
     bins, begin = check_count("bins", bins, 1), run.ts[0] + check_level("burn_in", burn_in)
     if begin >= run.ts[-1]:

@@ -6,9 +6,9 @@ from typing import NoReturn
 import numpy as np
 from torch import Tensor
 
-from noisytorch._kernels.sde.increments import ALIGNMENT, Grid
 from noisytorch.dynamics.checks import as_number
 from noisytorch.dynamics.equation import NetworkEquation
+from noisytorch.dynamics.kernels.increments import ALIGNMENT, Grid
 from noisytorch.dynamics.simulation import subclasses
 from noisytorch.dynamics.simulation.scales import Scales
 from noisytorch.dynamics.simulation.spectrum import stable_step

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from noisytorch._kernels.sde.function_tables import Tables
 from noisytorch.dynamics.equation import NetworkEquation
+from noisytorch.dynamics.kernels.function_tables import Tables
 from noisytorch.dynamics.user_functions import Functions
 
 TOLERANCE = 1e-5

@@ -4,27 +4,30 @@ So photons follow from a key like any other noise, and an analysis can hold or s
 A draw of exactly 0 stands for no noise, and gives the mean.
 """
 
-import functools
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from noisytorch._compat import is_bare, takes_custom_operators
-from noisytorch.noise.draws import LIBRARY
+from noisytorch._compat import takes_custom_operators
+from noisytorch._launcher import (
+    FLOAT32_OR_64,
+    define_operator,
+    has_kernels,
+    kernels_for,
+    kernels_on,
+)
 
-KERNEL_DTYPES = {torch.float32: np.empty(0, np.float32), torch.float64: np.empty(0, np.float64)}
 BRIGHT = 10.0  # From this mean on, the expansion is as good as float32.
 
 
 def counted(signal: Tensor, normals: Tensor, photons: float) -> Tensor:
     """Return the count for a mean of `photons * |signal|`, over `photons` and with its sign."""
-    if signal.dtype not in KERNEL_DTYPES:
+    if signal.dtype not in FLOAT32_OR_64:
         return counted(signal.float(), normals.float(), photons).to(signal.dtype)
-    if is_bare(signal) and is_bare(normals):
-        return _run_kernel(signal, normals, photons)
-    if signal.is_cpu and takes_custom_operators():
+    if kernels := kernels_for(signal, normals, dtypes=FLOAT32_OR_64):
+        return kernels.count_photons(signal, normals, photons, BRIGHT)
+    if has_kernels(signal) and takes_custom_operators():
         return torch.ops.noisytorch.counted(signal, normals, photons)
     return plain_counted(signal, normals, photons)
 
@@ -46,24 +49,8 @@ def plain_counted(signal: Tensor, normals: Tensor, photons: float) -> Tensor:
     return torch.where(normals == 0, signal, (count / photons).copysign(signal))
 
 
-@functools.cache
-def _kernel() -> tuple[Any, Any, int]:
-    from noisytorch._kernels.poisson import BLOCK, count_photons
-    from noisytorch._kernels.threads import run_split
-
-    return run_split, count_photons, BLOCK
-
-
 def _run_kernel(signal: Tensor, normals: Tensor, photons: float) -> Tensor:
-    if signal.shape != normals.shape:
-        signal, normals = torch.broadcast_tensors(signal, normals)
-    signal, normals = signal.contiguous(), normals.to(signal.dtype).contiguous()
-    out, count = torch.empty_like(signal), signal.numel()
-    run_split, count_photons, block = _kernel()
-    arrays = out.data_ptr(), signal.data_ptr(), normals.data_ptr()
-    settings = count, photons, BRIGHT, KERNEL_DTYPES[signal.dtype]
-    run_split(count_photons, -(-count // block), 2 * count, *arrays, *settings)
-    return out
+    return kernels_on(signal).count_photons(signal, normals, photons, BRIGHT)
 
 
 def _empty(signal: Tensor, normals: Tensor, photons: float) -> Tensor:
@@ -76,7 +63,5 @@ def _batched(info: Any, dims: Any, *arguments: Any) -> tuple[Tensor, int]:
     return torch.ops.noisytorch.counted(*moved, photons), 0
 
 
-LIBRARY.define("counted(Tensor signal, Tensor normals, float photons) -> Tensor")
-LIBRARY.impl("counted", _run_kernel, "CPU")
-torch.library.register_fake("noisytorch::counted", _empty, lib=LIBRARY)
-torch.library.register_vmap("noisytorch::counted", _batched, lib=LIBRARY)
+_SCHEMA = "counted(Tensor signal, Tensor normals, float photons) -> Tensor"
+define_operator(_SCHEMA, _run_kernel, _empty, _batched)

@@ -9,17 +9,22 @@ import torch
 from torch import Tensor
 
 from noisytorch._compat import (
-    bare_apply,
+    eager_apply,
     has_storage,
-    is_bare,
     sole_vmap,
     takes_custom_operators,
     without_function_modes,
 )
-from noisytorch.noise.draws import LIBRARY, draw_key, normals
+from noisytorch._launcher import (
+    FLOAT32_OR_64,
+    LIBRARY,
+    define_operator,
+    kernels_for,
+    kernels_on,
+)
+from noisytorch.noise.draws import draw_key, normals
 from noisytorch.noise.law import Ask
 from noisytorch.noise.law_stage import LawStage, Redundancy
-from noisytorch.noise.laws.counting import KERNEL_DTYPES
 from noisytorch.noise.laws.gaussian import KINDS, Noise
 from noisytorch.noise.signal_range import Range
 from noisytorch.noise.stage import Context, Normals, run_stages
@@ -38,11 +43,11 @@ def apply_noise(
     The law must have the form of `Noise`.
     `overwrite` promises that nothing else needs `signal`, not even the backward pass that made it.
     """
-    if signal.dtype not in KERNEL_DTYPES:
-        return apply_noise(signal.float(), response, trailing, True, key).to(signal.dtype)
     levels = response.kernel_levels
     key = draw_key() if key is None else key
-    if not is_bare(signal):
+    if (kernels := kernels_for(signal, dtypes=FLOAT32_OR_64, has_backward=True)) is None:
+        if signal.dtype not in FLOAT32_OR_64:
+            return apply_noise(signal.float(), response, trailing, True, key).to(signal.dtype)
         if (out := _whole_batch(signal, response, key, trailing, overwrite)) is not None:
             return out
         if takes_custom_operators():
@@ -53,10 +58,10 @@ def apply_noise(
         return _apply_with_gradient(signal, levels, key, trailing)
     if not (overwrite and signal.is_contiguous()):
         if not tracked:
-            return run_kernel(signal, levels, key, trailing)
+            return kernels.noise(signal, levels, key, trailing)
         signal = signal.clone(memory_format=torch.contiguous_format)
     # With a slope of 1, autograd need not know that the values have changed.
-    return run_kernel(signal, levels, key, trailing, None, signal)
+    return kernels.noise(signal, levels, key, trailing, None, signal)
 
 
 def plain_noise(
@@ -107,52 +112,17 @@ def _whole_batch(
     levels = response.kernel_levels
     with without_function_modes(), passes.stepped_out():
         values, key = passes.unwrapped(signal, 0), passes.unwrapped(key, 0)[0]
-        if not is_bare(values):
+        if (kernels := kernels_for(values, dtypes=FLOAT32_OR_64)) is None:
             return None
         in_place = overwrite and passes.is_batched(signal) and values.is_contiguous()
-        out = run_kernel(values, levels, key, trailing, None, values if in_place else None)
+        out = kernels.noise(values, levels, key, trailing, None, values if in_place else None)
     return signal if in_place else passes.wrapped(out, 0)
 
 
-@functools.cache
-def _kernel() -> tuple[Any, Any, int]:
-    from noisytorch._kernels.noise import BLOCK, noise_pass
-    from noisytorch._kernels.threads import run_split
-
-    return run_split, noise_pass, BLOCK
-
-
-def run_kernel(
-    signal: Tensor,
-    levels: Tensor,
-    key: Tensor,
-    trailing: int,
-    grad: Tensor | None = None,
-    out: Tensor | None = None,
+def _run_kernel(
+    signal: Tensor, levels: Tensor, key: Tensor, trailing: int, grad: Tensor | None = None
 ) -> Tensor:
-    """Return the noisy signal or, given `grad`, the gradient for it. Tensors must be bare."""
-    if not signal.is_contiguous():
-        signal = signal.contiguous()
-        out = signal if out is None and grad is None else out
-    grad = None if grad is None else grad.contiguous()
-    out = torch.empty_like(signal) if out is None else out
-    count = signal.numel()
-    if count:
-        run_split, noise_pass, block = _kernel()
-        run_split(
-            noise_pass,
-            -(-count // block),
-            count,
-            out.data_ptr(),
-            signal.data_ptr(),
-            0 if grad is None else grad.data_ptr(),
-            count,
-            signal.size(-1) if trailing == 1 else math.prod(signal.shape[-trailing:]),
-            levels.data_ptr(),
-            key.item(),
-            KERNEL_DTYPES[signal.dtype],
-        )
-    return out
+    return kernels_on(signal).noise(signal, levels, key, trailing, grad)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -168,8 +138,8 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 def _pull_back(grad: Tensor, signal: Tensor, levels: Tensor, key: Tensor, trailing: int) -> Tensor:
     """Make the noise again from its key, so that none is stored."""
     again = torch.is_grad_enabled()
-    if not again and is_bare(grad):
-        return run_kernel(signal, levels, key, trailing, grad)
+    if not again and (kernels := kernels_for(grad, dtypes=FLOAT32_OR_64)):
+        return kernels.noise(signal, levels, key, trailing, grad)
     if not again and has_storage(grad):
         return torch.ops.noisytorch.noise(signal, levels, key, trailing, grad)
     # A gradient that is differentiated again, or batched, needs torch's own operations.
@@ -203,14 +173,14 @@ class _Noise(torch.autograd.Function):
     def forward(ctx: Any, signal: Tensor, *settings: Any) -> Tensor:
         ctx.save_for_backward(signal)
         ctx.settings = settings
-        return run_kernel(signal, *settings)
+        return kernels_on(signal).noise(signal, *settings)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         return _pull_back(grads[0], *ctx.saved_tensors, *ctx.settings), None, None, None
 
 
-_apply_with_gradient = bare_apply(_Noise)
+_apply_with_gradient = eager_apply(_Noise)
 
 
 def _empty(signal: Tensor, *_: Any) -> Tensor:
@@ -230,10 +200,6 @@ def _batched(
     return noise(signal, levels, key[0], trailing, None), 0
 
 
-LIBRARY.define(
-    "noise(Tensor signal, Tensor levels, Tensor key, int trailing, Tensor? grad) -> Tensor"
-)
-LIBRARY.impl("noise", run_kernel, "CPU")
-torch.library.register_fake("noisytorch::noise", _empty, lib=LIBRARY)
-torch.library.register_vmap("noisytorch::noise", _batched, lib=LIBRARY)
+_SCHEMA = "noise(Tensor signal, Tensor levels, Tensor key, int trailing, Tensor? grad) -> Tensor"
+define_operator(_SCHEMA, _run_kernel, _empty, _batched)
 torch.library.register_autograd("noisytorch::noise", _backward, setup_context=_save, lib=LIBRARY)

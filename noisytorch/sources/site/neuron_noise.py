@@ -10,6 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from noisytorch._compat import has_hooks
+from noisytorch._launcher import (
+    has_kernels,
+)
 from noisytorch.noise.draws import fresh
 from noisytorch.noise.law import NoiseLaw, check_noise
 from noisytorch.noise.law_stage import Redundancy
@@ -280,7 +283,7 @@ class NeuronNoise(Source):
         is_open = signal.itemsize < 4 and self.is_unchecked(signal.dtype)
         if is_open and routes.check_precision(signal, state):
             self.resolved = id(self.state.own), signal.dtype
-        if signal.is_cpu and response.is_gaussian and not signal.is_complex():
+        if response.is_gaussian and has_kernels(signal) and not signal.is_complex():
             return routes.by_kernel(signal, state, self.dims(shape), overwrite)
         if self.training:
             state.start_step()

@@ -3,7 +3,11 @@
 import torch
 from torch import Tensor
 
-from noisytorch._compat import is_bare
+from noisytorch._compat import can_read
+from noisytorch._launcher import (
+    FLOAT32_OR_64,
+    kernels_for,
+)
 from noisytorch.noise.draws import draw_key
 from noisytorch.noise.stage import Context, RunStage, run_stages
 from noisytorch.noise.tensors import check_resolved, real_like
@@ -15,7 +19,7 @@ from noisytorch.sources.site.state import SiteState, required_response
 
 
 def by_kernel(signal: Tensor, state: SiteState, dims: tuple[int, ...], overwrite: bool) -> Tensor:
-    """Run a law of the form of `Noise` on a real signal on the CPU, with the kernel's draws."""
+    """Run a law of the form of `Noise` on a real signal, on a device that has kernels."""
     if dims[0] != -len(dims):
         last = tuple(range(-len(dims), 0))
         moved = _on_last_dims(signal.movedim(dims, last), state, len(dims), False)
@@ -34,7 +38,8 @@ def _on_last_dims(signal: Tensor, state: SiteState, trailing: int, overwrite: bo
         return apply_noise(signal, response, trailing, overwrite)
     if signal.itemsize < 4:
         return _on_last_dims(signal.float(), state, trailing, True).to(signal.dtype)
-    is_fused = response.proportional and response.clips and is_bare(signal)
+    kernels = kernels_for(signal, dtypes=FLOAT32_OR_64, has_backward=True)
+    is_fused = response.proportional and response.clips and kernels is not None
     if is_fused and learned is not None and learned.is_cpu and _is_learning(state):
         return apply_proportional(learned, signal, response, trailing)
     response, log_factor = _with_range(signal, state)
@@ -55,7 +60,7 @@ def _is_learning(state: SiteState) -> bool:
 def _with_range(signal: Tensor, state: SiteState) -> tuple[Response, Tensor | None]:
     """Return the response, and the logarithm of a factor on its range if that takes a tensor."""
     if (learned := state.learned) is not None and state.range is not None:
-        if not (is_bare(signal) and learned.is_cpu):  # Reading it would wait for a GPU.
+        if not (can_read(signal) and learned.is_cpu):  # Reading it would wait for a GPU.
             return required_response(state), learned.to(signal.device)
         if _is_learning(state):
             return required_response(state.settled()), learned - learned.detach()

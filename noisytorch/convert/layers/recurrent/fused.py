@@ -1,22 +1,45 @@
-"""One layer and direction of a recurrence as a single operation, on the CPU."""
+"""One layer and direction of a recurrence as a single operation, and the same in plain torch."""
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from noisytorch._compat import is_bare, sole_vmap
+from noisytorch._compat import sole_vmap
+from noisytorch._launcher import (
+    FLOAT32_OR_64,
+    kernels_for,
+    kernels_on,
+    needs_gradient,
+)
 from noisytorch.convert.layers.matrix import Matrix
-from noisytorch.convert.layers.recurrent.launch import Job, as_array, layout, new_rows, pack
 from noisytorch.convert.layers.recurrent.steps import Loop, State
 from noisytorch.sources.learned import unit_factor
 from noisytorch.sources.site.fused import plain_noise
+from noisytorch.sources.site.response import Response
+
+if TYPE_CHECKING:
+    from noisytorch._launcher.recurrent import Recurrence
 
 Needs = Sequence[bool]  # Which of the operands need a gradient.
+
+
+class Job(NamedTuple):
+    """One layer and direction, with a key for each step."""
+
+    mode: str
+    reverse: bool
+    sizes: list[int]
+    keys: Tensor | None
+    response: Response  # With kernel levels.
+
+    def on_kernel(self, like: Tensor) -> "Recurrence":
+        """Return it as the kernel of a tensor's device runs it."""
+        assert self.keys is not None
+        levels = self.response.kernel_levels
+        return kernels_on(like).recurrence(self.mode, self.reverse, self.sizes, self.keys, levels)
 
 
 class Operands(NamedTuple):
@@ -65,7 +88,7 @@ class Operands(NamedTuple):
 
 def run_fused(job: Job, operands: Operands) -> State:
     """Return the output, and then the last state."""
-    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in operands):
+    if needs_gradient(*operands):
         return _Recurrence.apply(job, *operands)
     return _forward(job, operands, keep=False)[0]
 
@@ -95,82 +118,9 @@ def run_plain(job: Job, operands: Operands) -> State:
     return torch.cat(outputs[::order]), *final
 
 
-def _padded(state: State, slot: int) -> tuple[Tensor, Tensor]:
-    """Return copies of h and of the kernel's `memory`, for it to work on."""
-    h = state[0].clone(memory_format=torch.contiguous_format)
-    if len(state) == 1:
-        return h, h.new_zeros(len(h), slot)
-    return h, F.pad(state[1], (0, slot - h.shape[1])).contiguous()
-
-
 def _forward(job: Job, tensors: Operands, keep: bool) -> tuple[State, list[Tensor]]:
-    """Return the output with the last state, and what the backward pass needs if `keep` is set."""
-    from noisytorch._kernels.product import PANEL
-    from noisytorch._kernels.recurrent import run_forward
-
-    x, input_weight, weight, input_bias, bias, gain, offset, *_ = tensors
-    inputs, hidden = x.shape[1], weight.shape[1]
-    slot, width, from_input, from_state = layout(job.mode, hidden)
-    panels = x.new_zeros(width // PANEL, inputs + hidden + 1, PANEL)
-    for part, first, places in (
-        (input_weight, 0, from_input),
-        (weight, inputs, from_state),
-        (input_bias, inputs + hidden, from_input),
-        (bias, inputs + hidden, from_state),
-    ):
-        if part is not None:
-            pack(panels, part, first, places, True)
-    h, memory = _padded(tensors.initial, slot)
-    out, rows = new_rows(x, len(x), hidden), len(x) if keep else len(h)
-    trace = [new_rows(x, rows, size) for size in (inputs + hidden + 1, width, slot, hidden)]
-    state, arrays = (as_array(h), as_array(memory)), tuple(map(as_array, trace))
-    given = tuple(as_array(out[:0] if t is None else t) for t in (gain, offset))
-    arguments = (as_array(x), state, as_array(out), arrays, given)
-    job.launch(run_forward, panels, arrays[1], arrays[0], *arguments)
-    return (out, h, memory[:, :hidden])[: 1 + len(tensors.initial)], trace
-
-
-def _backward(
-    job: Job, tensors: Operands, trace: Sequence[Tensor], grads: State, needs: Needs
-) -> Sequence[Tensor]:
-    from noisytorch._kernels.product import PANEL
-    from noisytorch._kernels.recurrent import run_backward
-
-    x, input_weight, weight = tensors[:3]
-    inputs, hidden = x.shape[1], weight.shape[1]
-    slot, width, from_input, from_state = layout(job.mode, hidden)
-    d_x, d_sums = x.new_empty(len(x), inputs * needs[0]), new_rows(x, len(x), width, zeros=True)
-    panels = x.new_zeros(-(-(hidden + d_x.shape[1]) // PANEL), width, PANEL)
-    pack(panels, weight, 0, from_state, False)
-    if needs[0]:
-        pack(panels, input_weight, hidden, from_input, False)
-    d_h, d_memory = _padded(grads[1:], slot)
-    d_state = (as_array(d_h), as_array(d_memory))
-    d_joined, d_range = x.new_empty(len(d_h), len(panels) * PANEL), x.new_zeros(len(x) * needs[9])
-    found = tuple(map(as_array, (d_sums, d_x, d_joined, d_range)))
-    gain = trace[3][:0] if tensors.gain is None else tensors.gain
-    d_offset = new_rows(x, *gain.shape)
-    given = as_array(gain), as_array(d_offset)
-    arguments = (as_array(grads[0]), d_state, found, tuple(map(as_array, trace)), given)
-    job.launch(run_backward, panels, found[2], found[0], *arguments, backward=True)
-    d_bias, limit = d_sums.sum(0) if needs[3] or needs[4] else d_sums[0], job.response.limit
-    gradients: list[Any] = [  # One that is not needed may be False.
-        d_x,
-        needs[1] and _unpadded(d_sums.T @ x, from_input),
-        needs[2] and _unpadded(d_sums.T @ trace[0][:, inputs:-1], from_state),
-        _unpadded(d_bias.clone(), from_input),
-        _unpadded(d_bias, from_state),
-        needs[5] and trace[3].clamp(-limit, limit).mul_(d_offset),
-        d_offset,
-        d_h,
-        d_memory[:, :hidden],
-        needs[9] and d_range.sum(),
-    ]
-    return list(itertools.compress(gradients, needs))
-
-
-def _unpadded(rows: Tensor, places: np.ndarray) -> Tensor:
-    return rows if len(rows) == len(places) else rows.index_select(0, torch.from_numpy(places))
+    x, noise = tensors.x, (tensors.gain, tensors.offset)
+    return job.on_kernel(x).forward(x, tensors.parameters, tensors.initial, noise, keep)
 
 
 def _plain_backward(job: Job, tensors: Operands, grads: State, needs: Needs) -> Sequence[Tensor]:
@@ -196,8 +146,9 @@ def _pull_back(
             each = [_pull_back(job, tensors, trace, own, needs) for own in rows]
             stacks = [torch.stack(parts) for parts in zip(*each, strict=True)]
         return [passes.wrapped(stack, 0) for stack in stacks]
-    if all(map(is_bare, grads)):
-        return _backward(job, tensors, trace, grads, needs)
+    if kernels_for(*grads, dtypes=FLOAT32_OR_64):
+        x, parameters, gain = tensors.x, tensors.parameters, tensors.gain
+        return job.on_kernel(x).backward(x, parameters, gain, trace, grads, needs)
     return _plain_backward(job, tensors, grads, needs)
 
 

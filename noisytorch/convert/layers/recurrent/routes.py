@@ -5,11 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from noisytorch._compat import Vmap, has_hooks, is_bare, sole_vmap
+from noisytorch._compat import Vmap, can_read, has_hooks, sole_vmap
+from noisytorch._launcher import (
+    FLOAT32_OR_64,
+    has_kernels,
+    kernels_for,
+)
 from noisytorch.convert.layers.matrix import Matrix
 from noisytorch.convert.layers.recurrent.ahead import gain_and_offset
-from noisytorch.convert.layers.recurrent.fused import Operands, run_fused, run_plain
-from noisytorch.convert.layers.recurrent.launch import SLOTS, Job
+from noisytorch.convert.layers.recurrent.fused import Job, Operands, run_fused, run_plain
 from noisytorch.convert.layers.recurrent.steps import Loop, State
 from noisytorch.noise.draws import draw_key
 from noisytorch.noise.law_stage import Redundancy
@@ -19,6 +23,7 @@ from noisytorch.sources.chip import end_step
 from noisytorch.sources.site.response import Response
 from noisytorch.sources.source import Interceptor
 
+_GATES = {"LSTM": 4, "GRU": 3}
 _NO_NOISE = Response(Noise(), None, Redundancy())
 # Packing costs about as much per weight as this share of the overhead of one plain step.
 _WEIGHTS_PER_STEP = 30_000
@@ -33,7 +38,7 @@ def run(
     if not _is_regular(loop, rows, sizes, initial):
         return loop.run(rows, sizes, initial)
     learned = None if loop.site is None else loop.site.state.get().learned
-    if learned is not None and not (is_bare(rows) and learned.is_cpu):  # It must not be read.
+    if learned is not None and not (can_read(rows) and learned.is_cpu):  # It must not be read.
         return loop.run(rows, sizes, initial)
     is_affine = loop.site is None or loop.site.response.law.is_affine
     if interceptor is not None and interceptor.recur is not None and is_affine:
@@ -93,7 +98,7 @@ def _is_regular(loop: Loop, rows: Tensor, sizes: list[int], initial: State) -> b
         return False
     if site is not None and (site.state.get().response is None or site.memory.spans_calls):
         return False
-    gates = len(SLOTS[loop.mode][0]) * hidden
+    gates = _GATES.get(loop.mode, 1) * hidden
     return (
         [m.weight.shape for m in matrices] == [(gates, rows.shape[1]), (gates, hidden)]
         and all(bias is None or bias.shape == (gates,) for bias in (loop.input_bias, loop.bias))
@@ -104,19 +109,17 @@ def _is_regular(loop: Loop, rows: Tensor, sizes: list[int], initial: State) -> b
 
 def _fused(job: Job, operands: Operands) -> State | None:
     """Return the output and then the last state, or None if the kernel cannot run."""
-    tensors = [t for t in operands if t is not None]
-    dtype, sizes = operands.x.dtype, job.sizes
-    if dtype not in (torch.float32, torch.float64) or torch.is_autocast_enabled("cpu"):
-        return None
-    if any(t.dtype != dtype or not t.is_cpu for t in tensors):
+    x, sizes = operands.x, job.sizes
+    if not has_kernels(x) or torch.is_autocast_enabled(x.device.type):
         return None
     if (passes := sole_vmap()) is not None:
         return _for_each_pass(job, operands, passes) if passes.is_independent else None
     weights = operands.input_weight.numel() + operands.weight.numel()
-    if not all(map(is_bare, tensors)) or weights >= _WEIGHTS_PER_STEP * len(sizes) * sizes[0]:
+    kernels = kernels_for(*operands, dtypes=FLOAT32_OR_64, has_backward=True)
+    if kernels is None or weights >= _WEIGHTS_PER_STEP * len(sizes) * sizes[0]:
         return None
     steps = len(sizes)
-    keys = draw_key(steps) if job.response.noisy else operands.x.new_zeros(steps, dtype=torch.int64)
+    keys = draw_key(steps) if job.response.noisy else x.new_zeros(steps, dtype=torch.int64)
     return run_fused(job._replace(keys=keys), operands)
 
 

@@ -132,7 +132,7 @@ class MarkovChain:
 
     def _eliminate(self, log_rates: Tensor) -> tuple[Tensor, float]:
         """One chain's stationary law and log relaxation time, found wholly in logs."""
-        from noisytorch._kernels.sde.state_elimination import remove_state
+        from noisytorch.dynamics.kernels.state_elimination import remove_state
 
         states = len(log_rates)
         rates = np.full((states, states), -math.inf)

@@ -1,15 +1,17 @@
 """The fused step of a network's equation, for tiles of paths, and the counts of their switches."""
 
+import functools
 import math
 from typing import NamedTuple
 
 import numpy as np
 
 from noisytorch._kernels.jit import inline, kernel
-from noisytorch._kernels.sde.coupling import WIDE_ROWS, Blocks, multiply
-from noisytorch._kernels.sde.function_tables import Tables, evaluate, sqrt
-from noisytorch._kernels.sde.increments import ALIGNMENT, Grid, NoiseStream, draw, interval_of
+from noisytorch._kernels.threads import run_split
 from noisytorch._kernels.vector import LANES, load, store, tanh
+from noisytorch.dynamics.kernels.coupling import WIDE_ROWS, Blocks, multiply
+from noisytorch.dynamics.kernels.function_tables import Tables, evaluate, sqrt
+from noisytorch.dynamics.kernels.increments import ALIGNMENT, Grid, NoiseStream, draw, interval_of
 
 _NOISE_BLOCK = 2048  # Normals drawn at a time: they stay in the first-level cache.
 
@@ -214,3 +216,7 @@ def follow_wells(
                     stays[min(ages[path], len(stays) - 1)] += 1
                 wells[path], ages[path] = -wells[path], 0
             y[k, path] = wells[path]
+
+
+# `advance_tiles(tiles, work, ...)` spreads `advance` over threads, as `run_split` describes.
+advance_tiles = functools.partial(run_split, advance)
