@@ -14,6 +14,7 @@ from noisytorch._kernels.memory import peak, vector_at
 from noisytorch._kernels.noise import noise_span
 from noisytorch._kernels.product import PANEL, multiply, multiply_magnitudes
 from noisytorch._kernels.random import fill_normals
+from noisytorch._kernels.side_paths import add_products, take_out
 
 ROWS = 64  # Input vectors that are worked on together.
 
@@ -244,6 +245,8 @@ def read_rows(
     own_bias: Any,
     centre: Any,
     factor: Any,
+    directions: Any,
+    side_weights: Any,
 ) -> int:
     """Do jobs `start` to `stop`. A job is `ROWS` of the input vectors, on one part of the outputs.
 
@@ -262,11 +265,14 @@ def read_rows(
     bias = vector_at(addresses[2], groups * outputs if addresses[2] else 0, float32)
     trace = vector_at(addresses[3], (2, len(scales) * count if addresses[3] else 0), float32)
     stages = vector_at(addresses[4], (4, len(out) if addresses[4] else 0), float32)
+    rank = len(directions) // length
     owned = (  # The second half of a matrix is for second reads.
         np.empty((3, 2 * most, rows), float32),
         np.empty((2, 2 * most, panels * PANEL), float32),
         np.zeros((4, most * columns + 32), float32),
         np.empty(most * length if len(places) else 0, float32),
+        np.empty(most * length if rank else 0, float32),
+        np.empty((most, groups, rank), float32),
     )
     on_rows, on_columns, flat = _borrowed(owned[0]), _borrowed(owned[1]), _borrowed(owned[2])
     exact, driven, power, sums, spreads = (
@@ -286,12 +292,15 @@ def read_rows(
         if len(places):
             signal = _borrowed(owned[3])
             _unfold(signal, pixels, places, top, number, length)
+        amounts, own_centre = _borrowed(owned[5]), centre[:0] if rank else centre
+        if rank:
+            take_out(_borrowed(owned[4]), amounts[:number], signal, centre, factor, directions)
+            signal = _borrowed(owned[4])
         for band in range(groups * down):
             group, stretch = divmod(band, down)
             first, real = group * inputs + stretch * rows, min(rows, inputs - stretch * rows)
-            _gather(
-                exact[:number], signal, length, first, real, centre[first:], factor[first:], block
-            )
+            shift = own_centre[first:]
+            _gather(exact[:number], signal, length, first, real, shift, factor[first:], block)
             for r in range(number):
                 size[r] = ranges[band] if len(ranges) else (peak(exact[r]) * shrink or levels[5])
                 _scale(driven[r], exact[r], shrink / size[r])
@@ -301,6 +310,9 @@ def read_rows(
                 totals, stride = out[top * groups * outputs + left :], groups * outputs
                 for r in range(number if stretch == 0 else 0):
                     _start_sum(totals[r * stride :][:used], bias[left:], own_bias[left:])
+                if rank and stretch == 0:
+                    of_tile = side_weights[group * rank * outputs + k * columns :]
+                    add_products(totals, amounts[:number], group, of_tile, outputs, used)
                 for tile in range(band * depth * across + k, (band + 1) * depth * across, across):
                     own, end = slice(tile * panels, (tile + 1) * panels), most
                     held = cells[own], variances[own], level != 0

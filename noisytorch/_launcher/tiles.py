@@ -19,7 +19,8 @@ class PackedTiles:
     Args:
         cells: Shaped (bands, tiles, rows, columns).
         variances: Those of the cells' read noise, in the same shape.
-        vectors: The scales, the input ranges, the bias, and the mapping's centre and factor.
+        vectors: The scales, the input ranges, the bias, the mapping's centre, factor and
+            directions, and the side weights.
     """
 
     def __init__(

@@ -22,7 +22,7 @@ class Work:
         photons: Those that a law counts.
         energy: In joules.
         macs: The multiply-accumulates that the model asks for.
-        digital_macs: Those of them that are digital.
+        digital_macs: Those of them that are digital, and those of the tiles' side paths.
     """
 
     tiles: int = 0

@@ -11,7 +11,7 @@ from noisytorch.devices.array import ChipArray
 from noisytorch.devices.tiles.crossbar import Crossbar
 from noisytorch.devices.tiles.grid import Grid
 from noisytorch.devices.tiles.held import Tiles
-from noisytorch.devices.tiles.mapping import mapped_inputs
+from noisytorch.devices.tiles.mapping import mapped_inputs, side_macs
 from noisytorch.devices.tiles.reading import drive, sample_ranges
 from noisytorch.devices.tiles.stage import INPUTS, unscaled
 from noisytorch.sources.prices import Prices
@@ -38,6 +38,7 @@ class TileActivity:
     array: ChipArray
     grids: dict[Hashable, Grid] = field(default_factory=dict)
     macs: int = 0
+    side_macs: int = 0
     driven: float = 0  # The next three are for one cell of each weight, with second reads.
     sensed: float = 0
     cell_reads: float = 0
@@ -69,6 +70,7 @@ class TileActivity:
         if tiles.mapping is not None:
             self.adds += inputs * tiles.mapping.block(grid).bit_length()  # Centring, then log2(n).
             self.multiplies += inputs
+            self.side_macs += count * tiles.mapping.rank * side_macs(grid[:3])
 
     def work(self, prices: Prices, variant: Variant | None = None) -> Work:
         """Return it for the present design, or for one with other copies, converters or light."""
@@ -79,7 +81,8 @@ class TileActivity:
         driven, sensed, reads = (
             round(depth * n) for n in (self.driven, self.sensed, self.cell_reads)
         )
-        adds, multiplies = (n + depth * self.results for n in (self.adds, self.multiplies))
+        both = depth * self.results + self.side_macs
+        adds, multiplies = self.adds + both, self.multiplies + both
         energy = driven * prices.dac(variant.input_bits) + sensed * prices.adc(variant.output_bits)
         photons = self.light * variant.copies * variant.light
         energy += (
@@ -100,4 +103,5 @@ class TileActivity:
             photons=photons,
             energy=energy,
             macs=self.macs,
+            digital_macs=self.side_macs,
         )

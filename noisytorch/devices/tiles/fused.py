@@ -49,13 +49,14 @@ def _pack(tiles: Tiles, noise: tuple[float, ...]) -> None:
     halvings = crossbar.most_halvings if tiles.input_ranges is None and limit else 0
     converters = _converters(crossbar.input_bits, crossbar.output_bits, limit)
     centre, factor = (mapping.centre, mapping.factor) if mapping else (None, None)
+    side_path = mapping.directions if mapping else None, tiles.side_weights
     tiles.packed = kernels_on(tiles.values).pack_tiles(
         sizes=(*grid, mapping.block(grid) if mapping else 1, halvings),
         levels=(*converters, TINY, read_noise, NEARLY),
         law=gaussian_response(noise).kernel_levels if any(noise) else None,
         cells=tiles.values,
         variances=variances,
-        vectors=(tiles.scales, tiles.input_ranges, tiles.bias, centre, factor),
+        vectors=(tiles.scales, tiles.input_ranges, tiles.bias, centre, factor, *side_path),
     )
 
 

@@ -85,7 +85,8 @@ def _pulled(tiles: Tiles, signal: Tensor, grad: Tensor, trace: Any, needs: Any) 
     # These are shaped (bands, count, all columns or rows).
     felt = F.pad(grad, (0, width - grid.outputs)) if width > grid.outputs else grad
     felt = felt.transpose(0, 1)[:, None].expand(-1, grid.down, -1, -1).flatten(0, 1)
-    inputs = mapped_inputs(signal.reshape(count, grid.groups, grid.inputs), mapping, grid)[:, 0]
+    signal, side = signal.reshape(count, grid.groups, grid.inputs), tiles.side_weights
+    inputs = mapped_inputs(signal, mapping, grid)[:, 0]
     ranges = sample_ranges(inputs) if tiles.input_ranges is None else tiles.input_ranges[:, 0]
     by_tile = felt.unflatten(2, (grid.across, grid.columns)).transpose(1, 2)
     scaled = inputs / ranges
@@ -105,12 +106,17 @@ def _pulled(tiles: Tiles, signal: Tensor, grad: Tensor, trace: Any, needs: Any) 
                 -1, 1, 1, 1
             ) / tiles.input_ranges
         d_signal = unmapped_inputs(pulled.transpose(0, 1), mapping, grid)
+        if mapping is not None and side is not None:
+            d_signal = d_signal + mapping.combined(grad.transpose(0, 1) @ side.mT)
         d_signal = d_signal * mapping.factor if mapping else d_signal
     if needs[1]:
         converter = gaussian_response((0.0,) * 4, Range(1.0, tiles.crossbar.input_bits))
         driven = apply_noise(scaled, converter, 1, True, _NO_KEY).mul_(ranges)
         d_weight = (felt.mT @ driven)[:, : grid.outputs]
         d_weight = unmapped_inputs(d_weight.transpose(0, 1), mapping, grid)
+        if mapping is not None and side is not None:
+            amounts = mapping.amounts(mapping.balanced(signal))
+            d_weight = d_weight + mapping.combined(grad.permute(1, 2, 0) @ amounts)
         if mapping is not None:
             d_weight = (d_weight / mapping.factor).addcmul_(
                 grad.sum(0).T[..., None], mapping.centre

@@ -26,6 +26,7 @@ class Tiles:
         reads: The cells' own read noise.
         bias: The digital bias that the mapping needs.
         input_ranges: Shaped (bands, 1, 1, 1), or None for scaling by sample.
+        side_weights: Those of the mapping's digital side path: (groups, rank, outputs).
         output_factor: Multiplies `output_range` while that is being learned.
         packed: Where the fused kernel keeps its form of all this.
     """
@@ -39,6 +40,7 @@ class Tiles:
     bias: Tensor | None
     input_ranges: Tensor | None
     output_range: float | None
+    side_weights: Tensor | None = None
     output_factor: Tensor | None = None
     packed: "PackedTiles | None" = field(default=None, init=False)
 
@@ -54,4 +56,5 @@ class Tiles:
 
     def dense(self) -> Tensor:
         """Return the matrix that they apply, shaped (groups, outputs, inputs)."""
-        return unmapped_weights(self.values * self.scales, self.mapping, self.grid)
+        cells = self.values * self.scales
+        return unmapped_weights(cells, self.side_weights, self.mapping, self.grid)

@@ -17,7 +17,7 @@ from noisytorch.devices.array import ChipArray
 from noisytorch.devices.tiles.charges import tile_charges
 from noisytorch.devices.tiles.grid import Grid
 from noisytorch.devices.tiles.held import Tiles
-from noisytorch.devices.tiles.mapping import centre_bias, mapped_weights
+from noisytorch.devices.tiles.mapping import centre_bias, mapped_weights, side_weights
 from noisytorch.devices.tiles.programming import Setup, program_tiles
 from noisytorch.devices.tiles.state import TileState
 from noisytorch.sources.chip import ChipDraws
@@ -158,7 +158,8 @@ class MatrixOnTiles:
         values, scales = (x.unflatten(1, (grid.depth, -1)) for x in (tiles.values, tiles.scales))
         laid = mapped_weights(weight, tiles.mapping, grid)[:, None].expand_as(values)
         values = self.array.with_gradient(laid, values, 1 / scales.sum(1, keepdim=True))
-        return replace(tiles, values=values.flatten(1, 2), bias=centre_bias(weight, tiles.mapping))
+        bias, side = centre_bias(weight, tiles.mapping), side_weights(weight, tiles.mapping)
+        return replace(tiles, values=values.flatten(1, 2), bias=bias, side_weights=side)
 
 
 def _reach(setup: Setup) -> tuple[bool, float]:

@@ -18,7 +18,7 @@ from noisytorch.devices.tiles.compensation import drift_factors
 from noisytorch.devices.tiles.crossbar import Crossbar, Wires
 from noisytorch.devices.tiles.grid import Grid
 from noisytorch.devices.tiles.held import TINY, Tiles
-from noisytorch.devices.tiles.mapping import Mapping, centre_bias, mapped_weights
+from noisytorch.devices.tiles.mapping import Mapping, centre_bias, mapped_weights, side_weights
 from noisytorch.devices.tiles.wires import estimated, losses, through_wires
 from noisytorch.noise.signal_range import Range
 from noisytorch.noise.tensors import constant_like
@@ -92,7 +92,8 @@ def program_tiles(
     ranges = setup.input_ranges if crossbar.input_scaling == "fixed" else None
     ranges = None if ranges is None else constant_like(ranges, weight).view(-1, 1, 1, 1)
     limit, bias = crossbar.output_range or setup.output_range, centre_bias(weight, mapping)
-    return in_cells(Tiles(crossbar, grid, mapping, *aim, (), bias, ranges, limit), age, draws)
+    side = side_weights(weight, mapping)
+    return in_cells(Tiles(crossbar, grid, mapping, *aim, (), bias, ranges, limit, side), age, draws)
 
 
 def targets(laid: Tensor, crossbar: Crossbar, setup: Setup) -> Targets:

@@ -17,7 +17,7 @@ from noisytorch._launcher import (
     has_kernels,
 )
 from noisytorch.devices.tiles.held import TINY, Tiles
-from noisytorch.devices.tiles.mapping import mapped_inputs
+from noisytorch.devices.tiles.mapping import mapped_inputs, side_product
 from noisytorch.devices.tiles.stage import INPUTS, SUMS, stage_name
 from noisytorch.noise.draws import White, draw_key, normals
 from noisytorch.noise.error_model import safe_root
@@ -73,6 +73,8 @@ def read_tiles(
     """
     driven = drive(tiles, signal, watched)
     out = digital_sum(tiles, sensed(tiles, driven, watched, key), driven.ranges)
+    if tiles.mapping is not None and tiles.side_weights is not None:
+        out = out + side_product(signal, tiles.mapping, tiles.side_weights)
     return out if tiles.bias is None else out + tiles.bias
 
 

@@ -34,10 +34,12 @@ def describe_tiles(array: TileArray) -> dict[str, Any]:
 
 
 def _describe(setup: Setup) -> dict[str, Any]:
-    mapping = setup.mapping
-    if mapping is not None:
-        lists = {"centre": mapping.centre.tolist(), "factor": mapping.factor.tolist()}
-    entry = {"mapping": mapping and vars(mapping) | lists, "clip": setup.clip}
+    mapping = setup.mapping and {
+        name: value.tolist() if isinstance(value, torch.Tensor) else value
+        for name, value in vars(setup.mapping).items()
+        if value is not None
+    }
+    entry: dict[str, Any] = {"mapping": mapping, "clip": setup.clip}
     if setup.learned is not None:
         entry["learned"] = {"start": _ranges(setup), "log_factors": setup.learned.tolist()}
     return entry | _ranges(setup.settled())
@@ -79,6 +81,10 @@ def _setup(entry: Table[str, Any], grid: Grid, crossbar: Crossbar) -> Setup:
     mapping, limit, clip = entry["mapping"], entry["output_range"], entry["clip"]
     if mapping is not None:
         lists = {k: tensor(mapping[k], grid.groups, grid.inputs) for k in ("centre", "factor")}
+        if (rows := mapping.get("directions")) is not None:
+            lists["directions"] = own = tensor(rows, grid.groups, len(rows[0]), grid.inputs)
+            if (own @ own.mT - torch.eye(own.shape[1], device="cpu")).abs().max() > 1e-4:
+                raise TypeError(f"{entry['name']} needs orthonormal directions")
         mapping = Mapping(**mapping | lists)
     return Setup(
         mapping,
