@@ -27,6 +27,7 @@ validation:
 nav:
   - Start:
       - index.md
+      - concepts.md
   - Guides:
       - Crossbar chips:
           - devices.md
@@ -44,17 +45,36 @@ nav:
           - tolerances.md
           - cost.md
           - planning.md
+          - saving.md
       - Training:
           - training.md
-      - Other hardware:
+          - training-loops.md
+      - Your own physics:
           - extending.md
+      - Bistable networks:
           - bistable.md
+          - bistable-gates.md
+          - bistable-training.md
+          - bistable-circuits.md
   - Reference:
       - api.md
+      - reference/inputs.md
+      - reference/tiles.md
+      - reference/cells.md
+      - reference/chips.md
+      - reference/sites.md
+      - reference/causes.md
+      - reference/mitigation.md
+      - reference/fitting.md
+      - reference/extensions.md
+      - reference/training.md
+      - reference/bistable.md
+      - reference/torch.md
   - Background:
       - results.md
       - speed.md
       - peers.md
+      - prediction-methods.md
       - layers-theory.md
       - paper-layers.md
       - bistable-theory.md

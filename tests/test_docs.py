@@ -14,7 +14,7 @@ BLOCK = re.compile(
 )
 PAGES = [
     p
-    for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
     if BLOCK.search(p.read_text("utf-8"))
 ]
 
@@ -29,7 +29,7 @@ def roughly(word):
     return word if isinstance(word, str) else pytest.approx(word, rel=0.02, abs=1e-3)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_the_examples_run_and_print_what_is_shown(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
