@@ -1,7 +1,5 @@
 """One chip's Gaussian and stuck cells in one pass. `WeightNoise.apply` is the plain torch form."""
 
-from typing import Any
-
 import numpy as np
 from numpy import float32
 
@@ -13,7 +11,7 @@ BLOCK = 2048
 
 
 @kernel
-def fill_draws(draws: Any, count: int, key: int, stream: int, first: int) -> None:
+def fill_draws(draws: np.ndarray, count: int, key: int, stream: int, first: int) -> None:
     """Give at least `count` cells their normals, or zeros for a stream below 0."""
     if stream < 0:
         draws[:] = 0
@@ -23,7 +21,13 @@ def fill_draws(draws: Any, count: int, key: int, stream: int, first: int) -> Non
 
 @kernel
 def store_cells(
-    start: int, stop: int, out_at: int, weight_at: int, count: int, settings: Any, streams: Any
+    start: int,
+    stop: int,
+    out_at: int,
+    weight_at: int,
+    count: int,
+    settings: tuple[float, ...],
+    streams: tuple[int, ...],
 ) -> None:
     """Fill blocks `start` to `stop` of `out`.
 

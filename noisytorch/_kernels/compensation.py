@@ -1,17 +1,22 @@
 """The reads that measure a tile's drift. `devices.tiles.compensation` has the plain torch form."""
 
-from typing import Any
-
 import numpy as np
 from numpy import float32
 
 from noisytorch._kernels.cells import BLOCK, fill_draws
-from noisytorch._kernels.jit import kernel
+from noisytorch._kernels.jit import Real, kernel
 from noisytorch._kernels.tiles import convert
 
 
 @kernel
-def _add_noise(out: Any, sums: Any, loads: Any, reads: Any, additive: Any, levels: Any) -> None:
+def _add_noise(
+    out: np.ndarray,
+    sums: np.ndarray,
+    loads: np.ndarray,
+    reads: np.ndarray,
+    additive: np.ndarray,
+    levels: np.ndarray,
+) -> None:
     read_level, additive_level = levels[0], levels[1]
     for i in range(len(out)):
         read = read_level * np.sqrt(abs(loads[i])) * reads[i]
@@ -19,7 +24,7 @@ def _add_noise(out: Any, sums: Any, loads: Any, reads: Any, additive: Any, level
 
 
 @kernel
-def _total_magnitude(values: Any) -> Any:
+def _total_magnitude(values: np.ndarray) -> Real:
     total = float32(0)
     for i in range(len(values)):
         total += abs(values[i])
@@ -28,7 +33,13 @@ def _total_magnitude(values: Any) -> Any:
 
 @kernel
 def mean_magnitudes(
-    start: int, stop: int, out: Any, sums: Any, loads: Any, levels: Any, streams: Any
+    start: int,
+    stop: int,
+    out: np.ndarray,
+    sums: np.ndarray,
+    loads: np.ndarray,
+    levels: np.ndarray,
+    streams: np.ndarray,
 ) -> None:
     """Measure tiles `start` to `stop`, from their noise-free sums shaped (tiles, results).
 

@@ -1,16 +1,15 @@
 """float32 functions as polynomials, since a call to libm would stop a loop vectorising."""
 
 import math
-from typing import Any
 
 import numpy as np
 from numpy import float32, int32
 
-from noisytorch._kernels.jit import inline
+from noisytorch._kernels.jit import Real, inline
 
 
 @inline
-def split_log(value: Any) -> Any:
+def split_log(value: Real) -> tuple[np.int32, np.float32]:
     """Return the whole number e and ln m, where a positive value is 2^e m and m is near 1."""
     bits = float32(value).view(int32)
     # With m in [sqrt(1/2), sqrt(2)), ln m = 2 atanh(z).
@@ -23,14 +22,14 @@ def split_log(value: Any) -> Any:
 
 
 @inline
-def log(value: Any) -> Any:
+def log(value: Real) -> Real:
     """Return the natural logarithm of a positive value."""
     exponent, rest = split_log(value)
     return float32(exponent) * float32(math.log(2)) + rest
 
 
 @inline
-def exp(value: Any) -> Any:
+def exp(value: Real) -> Real:
     """Return e to a power, which is first brought between -80 and 80."""
     value = min(max(value, float32(-80)), float32(80))
     whole = np.rint(value * float32(1 / math.log(2)))

@@ -1,14 +1,22 @@
 """The decorators that compile our kernels."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numba
+import numpy as np
+from llvmlite import ir
+from numba.core.dispatcher import Dispatcher
 from numba.core.registry import cpu_target
+from numba.core.typing import Signature
 
 from noisytorch._interrupts import holding_interrupts
+
+Real = float | np.floating
+Arrays = tuple[np.ndarray, ...]
+Values = Sequence[ir.Value]  # The arguments of an intrinsic, in LLVM's form.
+Intrinsic = tuple[Signature, Callable[..., ir.Value | None]]  # Its types, and what writes its code.
 
 # Leaving out the "no NaN" and "no infinity" flags keeps both meaningful inside kernels.
 _OPTIONS = {
@@ -20,7 +28,7 @@ _OPTIONS = {
 HAS_AVX512 = "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2]
 
 
-def kernel(function: Callable[..., Any]) -> Any:
+def kernel(function: Callable[..., object]) -> Dispatcher:
     """Compile `function` on first use, and keep the result on disk where a folder is writable."""
     # Numba's cache watches only the function's own file, and so misses edits to a callee. It
     # names its files after the function, so a digest in the name covers the callees too.
@@ -34,7 +42,7 @@ def kernel(function: Callable[..., Any]) -> Any:
     return compiled
 
 
-def _digest(function: Callable[..., Any]) -> int:
+def _digest(function: Callable[..., object]) -> int:
     """Hash this file, the function's, and those of the kernels that it can call."""
     files, pending = {__file__}, [function]
     while pending:
@@ -47,6 +55,6 @@ def _digest(function: Callable[..., Any]) -> int:
     return zlib.crc32(b"".join(Path(file).read_bytes() for file in sorted(files)))
 
 
-def inline(function: Callable[..., Any]) -> Any:
+def inline(function: Callable[..., object]) -> Dispatcher:
     """Compile a scalar helper into its callers, so that their loops vectorise."""
     return numba.njit(forceinline=True, **_OPTIONS)(function)

@@ -1,30 +1,37 @@
 """Raw memory as arrays. Passing an address costs a fraction of `Tensor.numpy()`."""
 
-from typing import Any
-
 import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core.base import BaseContext
+from numba.core.typing import Context as TypingContext
+from numba.core.typing import Signature
 from numba.extending import intrinsic
 from numpy import float32, uint16, uint32, uint64
+from numpy.typing import DTypeLike
 
-from noisytorch._kernels.jit import inline, kernel
+from noisytorch._kernels.jit import Intrinsic, Real, Values, inline, kernel
 
 
 @intrinsic
-def _pointer(typing_context: Any, address: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.inttoptr(args[0], context.get_value_type(numba.types.voidptr))
+def _pointer(typing_context: TypingContext, address: types.Integer) -> Intrinsic:
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, _: Signature, args: Values
+    ) -> ir.Value:
+        return builder.inttoptr(args[0], context.get_value_type(types.voidptr))
 
-    return numba.types.voidptr(address), generate
+    return types.voidptr(address), generate
 
 
 @inline
-def vector_at(address: int, length: Any, dtype: Any) -> Any:
+def vector_at(address: int, length: int | tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     """View `length` values at `address` as a vector, or a shape of them as an array."""
     return numba.carray(_pointer(address), length, dtype)
 
 
 @inline
-def peak(values: Any) -> Any:
+def peak(values: np.ndarray) -> Real:
     """Return max|x| of a float32 vector. Comparing the bits, unlike the floats, vectorises."""
     largest = uint32(0)
     for i in range(len(values)):
@@ -33,13 +40,13 @@ def peak(values: Any) -> Any:
 
 
 @kernel
-def largest_magnitude(address: int, count: int) -> Any:
+def largest_magnitude(address: int, count: int) -> Real:
     """Return `peak` of the vector at an address."""
     return peak(vector_at(address, count, float32))
 
 
 @kernel
-def checksum(address: int, size: int) -> Any:
+def checksum(address: int, size: int) -> np.uint64:
     """Hash an even number of bytes in one read. Changing one word always changes the hash."""
     words = size // 4
     data = vector_at(address, words, uint32)

@@ -1,7 +1,5 @@
 """Sums of powers in one read of the samples. `snr.moments` has the plain form."""
 
-from typing import Any
-
 import numpy as np
 from numpy import float64
 
@@ -11,7 +9,9 @@ SPAN = 256  # Outputs whose sums stay in the first-level cache while the samples
 
 
 @kernel
-def add_powers(start: int, stop: int, sums: Any, origin: Any, samples: Any) -> None:
+def add_powers(
+    start: int, stop: int, sums: np.ndarray, origin: np.ndarray, samples: np.ndarray
+) -> None:
     """Add the first four powers of `samples - origin`, for the spans `start` to `stop`.
 
     `samples` is shaped (outer, count, inner), `origin` (outer, inner), and `sums` is four of those.

@@ -5,12 +5,10 @@ gain, and of the pilots' multiplicative and additive noise; then one over the pi
 least gain that they report, the full scale, and the converter's step and origin.
 """
 
-from typing import Any
-
 import numpy as np
 from numpy import float32, uint64
 
-from noisytorch._kernels.jit import inline, kernel
+from noisytorch._kernels.jit import Real, inline, kernel
 from noisytorch._kernels.memory import vector_at
 from noisytorch._kernels.random import fill_normals
 
@@ -19,7 +17,7 @@ LEVELS = 11
 
 
 @inline
-def _row_terms(levels: Any, draws: Any, at: Any) -> Any:
+def _row_terms(levels: np.ndarray, draws: np.ndarray, at: np.uint64) -> tuple[Real, Real, Real]:
     """Return the gain, the additive std and the offset from a row's four draws."""
     gain, offset = 1 + levels[3] * draws[at], levels[2] * draws[at + uint64(1)]
     if levels[6] == 0:
@@ -31,12 +29,12 @@ def _row_terms(levels: Any, draws: Any, at: Any) -> Any:
 
 
 @inline
-def _clip(value: Any, limit: Any) -> Any:
+def _clip(value: Real, limit: Real) -> Real:
     return limit if value > limit else -limit if value < -limit else value
 
 
 @inline
-def _respond(values: Any, draws: Any, row: Any, terms: Any) -> None:
+def _respond(values: np.ndarray, draws: np.ndarray, row: range, terms: tuple[Real, ...]) -> None:
     gain, additive, offset, spread, limit = terms
     if spread == 0:
         for i in row:
@@ -53,7 +51,9 @@ def _respond(values: Any, draws: Any, row: Any, terms: Any) -> None:
 
 
 @inline
-def _pull_back(grad: Any, signal: Any, draws: Any, row: Any, terms: Any) -> None:
+def _pull_back(
+    grad: np.ndarray, signal: np.ndarray, draws: np.ndarray, row: range, terms: tuple[Real, ...]
+) -> None:
     gain, additive, _, spread, limit = terms
     if additive == 0 or spread == 0:
         for i in row:
@@ -69,7 +69,13 @@ def _pull_back(grad: Any, signal: Any, draws: Any, row: Any, terms: Any) -> None
 
 @kernel
 def noise_span(
-    out: Any, signal: Any, grad: Any, first: int, width: int, levels: Any, key: int
+    out: np.ndarray,
+    signal: np.ndarray,
+    grad: np.ndarray,
+    first: int,
+    width: int,
+    levels: np.ndarray,
+    key: int,
 ) -> None:
     """Write the noisy `signal` into `out` or, if `grad` is not empty, the gradient for it.
 
@@ -126,7 +132,7 @@ def noise_pass(
     width: int,
     levels: int,
     key: int,
-    like: Any,
+    like: np.ndarray,
 ) -> None:
     """Run `noise_span` on blocks `start` to `stop` of `count` elements of the dtype of `like`.
 
@@ -145,7 +151,9 @@ def noise_pass(
 
 
 @kernel
-def range_slope(grad: int, out: int, pulled: int, signal: int, count: int, like: Any) -> float:
+def range_slope(
+    grad: int, out: int, pulled: int, signal: int, count: int, like: np.ndarray
+) -> float:
     """Return the sum of grad * out - pulled * signal, for the addresses of vectors like `like`.
 
     That is the gradient for the logarithm of k, of k site(signal / k).

@@ -1,7 +1,5 @@
 """One chip's phase-change devices in one pass. `PCM._device` is the plain torch form."""
 
-from typing import Any
-
 import numpy as np
 from numpy import float32
 
@@ -12,7 +10,13 @@ from noisytorch._kernels.jit import kernel
 
 @kernel
 def store_devices(
-    start: int, stop: int, now: Any, programmed: Any, weight: Any, constants: Any, streams: Any
+    start: int,
+    stop: int,
+    now: np.ndarray,
+    programmed: np.ndarray,
+    weight: np.ndarray,
+    constants: np.ndarray,
+    streams: np.ndarray,
 ) -> None:
     """Fill blocks `start` to `stop` of both devices' conductances, shaped (2, weights).
 

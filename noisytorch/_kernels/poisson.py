@@ -1,7 +1,5 @@
 """Poisson counts from standard normals. `noise.laws.counting.plain_counted` is the plain form."""
 
-from typing import Any
-
 import numpy as np
 from numpy import float32
 
@@ -13,7 +11,7 @@ BLOCK = 256  # A dim block sums as many terms as its largest count needs.
 
 
 @inline
-def _above(normal: Any) -> Any:
+def _above(normal: np.float32) -> np.float32:
     """Return the chance of a larger normal: Eq. 26.2.17 of Abramowitz and Stegun."""
     t = float32(1) / (float32(1) + float32(0.2316419) * abs(normal))
     series = float32(1.781477937) + t * (float32(-1.821255978) + t * float32(1.330274429))
@@ -23,7 +21,9 @@ def _above(normal: Any) -> Any:
 
 
 @inline
-def _count_dim(counts: Any, means: Any, normals: Any, room: Any) -> None:
+def _count_dim(
+    counts: np.ndarray, means: np.ndarray, normals: np.ndarray, room: np.ndarray
+) -> None:
     """Take terms off P(N > k) for as long as it exceeds the chance of a larger normal."""
     terms, margins, most = room[0, : len(means)], room[1, : len(means)], room[2, : len(means)]
     for i in range(len(means)):
@@ -52,7 +52,7 @@ def count_photons(
     count: int,
     photons: float,
     bright: float,
-    like: Any,
+    like: np.ndarray,
 ) -> None:
     """Work on blocks `start` to `stop` of the vectors at three addresses."""
     real = like.dtype.type

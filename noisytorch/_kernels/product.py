@@ -3,19 +3,25 @@
 The right factor is packed into panels of `PANEL` columns, shaped (panels, depth, PANEL).
 """
 
-from typing import Any
-
+import numpy as np
 from numpy import uint64
 
-from noisytorch._kernels.jit import HAS_AVX512, inline, kernel
-from noisytorch._kernels.vector import LANES, load, magnitude, store, zeros
+from noisytorch._kernels.jit import HAS_AVX512, Real, inline, kernel
+from noisytorch._kernels.vector import LANES, Vector, load, magnitude, store, zeros
 
 PANEL = 4 * LANES
+_Row = tuple[Vector, Vector, Vector, Vector]  # Of a panel.
 
 
 @kernel
 def add_packed(
-    start: int, stop: int, panels: Any, matrix: Any, first: int, places: Any, transpose: bool
+    start: int,
+    stop: int,
+    panels: np.ndarray,
+    matrix: np.ndarray,
+    first: int,
+    places: np.ndarray,
+    transpose: bool,
 ) -> None:
     """Add `matrix[i, j]` to the right factor at (`places[i]`, `first + j`), or the transpose.
 
@@ -43,14 +49,14 @@ def add_packed(
 
 
 @inline
-def _load_row(array: Any, at: int, rectify: bool) -> Any:
+def _load_row(array: np.ndarray, at: int, rectify: bool) -> _Row:
     a, b = load(array, at), load(array, at + LANES)
     c, d = load(array, at + 2 * LANES), load(array, at + 3 * LANES)
     return (magnitude(a), magnitude(b), magnitude(c), magnitude(d)) if rectify else (a, b, c, d)
 
 
 @inline
-def _store_row(array: Any, at: int, row: Any) -> None:
+def _store_row(array: np.ndarray, at: int, row: _Row) -> None:
     store(array, at, row[0])
     store(array, at + LANES, row[1])
     store(array, at + 2 * LANES, row[2])
@@ -58,8 +64,8 @@ def _store_row(array: Any, at: int, row: Any) -> None:
 
 
 @inline
-def _add_scaled(sums: Any, factor: Any, row: Any) -> Any:
-    return (
+def _add_scaled(sums: _Row, factor: Real, row: _Row) -> _Row:
+    return (  # type: ignore[return-value]  # Only Numba knows the arithmetic of vectors.
         sums[0] + factor * row[0],
         sums[1] + factor * row[1],
         sums[2] + factor * row[2],
@@ -68,20 +74,28 @@ def _add_scaled(sums: Any, factor: Any, row: Any) -> Any:
 
 
 @kernel
-def multiply(first: int, stop: int, out: Any, left: Any, panels: Any) -> None:
+def multiply(first: int, stop: int, out: np.ndarray, left: np.ndarray, panels: np.ndarray) -> None:
     """Write `left` times the panels `first` to `stop` into their columns of `out`."""
     _multiply(first, stop, out, left, panels, False, HAS_AVX512)
 
 
 @kernel
-def multiply_magnitudes(first: int, stop: int, out: Any, left: Any, panels: Any) -> None:
+def multiply_magnitudes(
+    first: int, stop: int, out: np.ndarray, left: np.ndarray, panels: np.ndarray
+) -> None:
     """Do `multiply` with the magnitudes of the panels."""
     _multiply(first, stop, out, left, panels, True, HAS_AVX512)
 
 
 @inline
 def _four_rows(
-    out: Any, at: int, left: Any, r: int, panels: Any, start: int, rectify: bool
+    out: np.ndarray,
+    at: int,
+    left: np.ndarray,
+    r: int,
+    panels: np.ndarray,
+    start: int,
+    rectify: bool,
 ) -> None:
     """Sixteen vectors of sums stay in AVX-512's registers."""
     width = out.shape[1]
@@ -100,7 +114,13 @@ def _four_rows(
 
 @inline
 def _four_rows_in_strips(
-    out: Any, at: int, left: Any, r: int, panels: Any, start: int, rectify: bool
+    out: np.ndarray,
+    at: int,
+    left: np.ndarray,
+    r: int,
+    panels: np.ndarray,
+    start: int,
+    rectify: bool,
 ) -> None:
     """Narrower registers hold only four."""
     width = out.shape[1]
@@ -121,7 +141,13 @@ def _four_rows_in_strips(
 
 @inline
 def _multiply(
-    first: int, stop: int, out: Any, left: Any, panels: Any, rectify: bool, is_wide: bool
+    first: int,
+    stop: int,
+    out: np.ndarray,
+    left: np.ndarray,
+    panels: np.ndarray,
+    rectify: bool,
+    is_wide: bool,
 ) -> None:
     rows, depth, width = len(left), panels.shape[1], out.shape[1]
     for panel in range(first, stop):

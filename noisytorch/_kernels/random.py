@@ -5,18 +5,17 @@ as 1, 2, 3"). Box-Muller uses polynomials, since a call to libm would stop the l
 """
 
 import math
-from typing import Any
 
 import numpy as np
 from numpy import float32, int32, uint32, uint64
 
 from noisytorch._kernels.functions import split_log
-from noisytorch._kernels.jit import inline, kernel
+from noisytorch._kernels.jit import Real, inline, kernel
 from noisytorch._kernels.memory import vector_at
 
 
 @inline
-def philox(counter: Any, stream: Any, key: Any) -> Any:
+def philox(counter: int, stream: int, key: int) -> tuple[np.uint64, np.uint64]:
     """Return four 32-bit words, packed in two integers, for three 64-bit integers."""
     # Each word sits in the low half of 64 bits, which spares the vector unit any repacking.
     half, low = uint64(32), uint64(0xFFFFFFFF)
@@ -30,7 +29,7 @@ def philox(counter: Any, stream: Any, key: Any) -> Any:
 
 
 @inline
-def _radius(word: Any) -> Any:
+def _radius(word: np.uint32) -> Real:
     """Return sqrt(-2 ln u) for the uniform u = (word + 1/2) / 2^32. The largest is 6.76."""
     exponent, rest = split_log(float32(word) + float32(0.5))
     square = float32(int32(32 - exponent)) * float32(2 * math.log(2)) - float32(2) * rest
@@ -38,7 +37,7 @@ def _radius(word: Any) -> Any:
 
 
 @inline
-def box_muller(first: Any, second: Any) -> Any:
+def box_muller(first: np.uint32, second: np.uint32) -> tuple[Real, Real]:
     """Return two independent float32 normals for two 32-bit words."""
     # The upper bits give an angle in a half turn, and the lowest bit picks the half.
     x = float32(int32(second)) * float32(math.pi / 2**32)
@@ -54,7 +53,7 @@ def box_muller(first: Any, second: Any) -> Any:
 
 
 @kernel
-def fill_normals(out: Any, key: int, stream: int, first: int) -> None:
+def fill_normals(out: np.ndarray, key: int, stream: int, first: int) -> None:
     """Write normals number `first`, `first + 1`, ... of one stream into `out`.
 
     `out` is a contiguous float32 vector. Its length and `first` are multiples of 4; lengths
@@ -84,7 +83,13 @@ def fill_span(start: int, stop: int, address: int, count: int, key: int, stream:
 
 @kernel
 def remember(
-    start: int, stop: int, out: int, white: int, steps: int, inner: int, factors: Any
+    start: int,
+    stop: int,
+    out: int,
+    white: int,
+    steps: int,
+    inner: int,
+    factors: tuple[float, float, float],
 ) -> None:
     """Add a share of x[t] = keep x[t - 1] + spread white[t] to lines shaped (steps, inner)."""
     values = vector_at(out, (stop, steps, inner), float32)

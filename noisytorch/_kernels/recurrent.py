@@ -6,55 +6,58 @@ holds its weighted sums, in slots as wide as `memory`: the hidden size, padded t
 An LSTM's slots are its four gates. A GRU's are its two gates, and then the candidate's sums from
 the input and from the state. `memory` is an LSTM's c, and a padded copy of a GRU's state.
 
-Where the arrays `given` have rows, a gain and an offset for each state stand in for the draws.
+Where the arrays of `noise` have rows, a gain and an offset for each state stand in for the draws.
 
 A call covers a range of turns, which are the steps in the order that they run. It does the `stage`
 of each that comes before its matrix product, the one after, or the whole.
 """
 
-from typing import Any
-
 import numpy as np
 from numpy import int64, uint64
 
-from noisytorch._kernels.jit import inline, kernel
+from noisytorch._kernels.jit import Arrays, Real, inline, kernel
 from noisytorch._kernels.noise import noise_span
 from noisytorch._kernels.product import multiply
-from noisytorch._kernels.vector import LANES, load, store, tanh
+from noisytorch._kernels.vector import LANES, Vector, load, store, tanh
 
 MODES = ("LSTM", "GRU", "RNN_TANH", "RNN_RELU")
 LSTM, GRU, TANH, RELU = range(4)
 WHOLE, BEFORE, AFTER = range(3)
 GROUP = 4  # Threads take whole groups of sequences, so that a noise span starts at a multiple of 4.
 _CHUNK = 128  # Sequences that go through time together, and stay in the cache.
+# The mode, whether it runs in reverse, `starts`, keys, levels, the range of turns, and the stage.
+_Plan = tuple[int, bool, np.ndarray, np.ndarray, np.ndarray, int, int, int]
 
 
 @inline
-def _tanh(x: Any) -> Any:
-    return tanh(x) + 0.0 * min(1.0, max(-1.0, x))  # The second term hands a NaN on.
+def _tanh(x: Vector) -> Vector:
+    """The second term hands a NaN on."""
+    return tanh(x) + 0.0 * min(1.0, max(-1.0, x))  # type: ignore[operator]
 
 
 @inline
-def _sigmoid(x: Any) -> Any:
+def _sigmoid(x: Vector) -> Vector:
     return 0.5 + 0.5 * _tanh(0.5 * x)
 
 
 @inline
-def _lstm(sums: Any, at: int, slot: int, c: Any) -> Any:
+def _lstm(sums: np.ndarray, at: int, slot: int, c: Vector) -> tuple[Vector, ...]:
     write, keep = _sigmoid(load(sums, at)), _sigmoid(load(sums, at + slot))
     candidate, read = _tanh(load(sums, at + 2 * slot)), _sigmoid(load(sums, at + 3 * slot))
     return write, keep, candidate, read, keep * c + write * candidate
 
 
 @inline
-def _gru(sums: Any, at: int, slot: int) -> Any:
+def _gru(sums: np.ndarray, at: int, slot: int) -> tuple[Vector, ...]:
     reset, keep = _sigmoid(load(sums, at)), _sigmoid(load(sums, at + slot))
     from_state = load(sums, at + 3 * slot)
     return reset, keep, from_state, _tanh(load(sums, at + 2 * slot) + reset * from_state)
 
 
 @inline
-def _copy(target: Any, row: int, column: int, source: Any, source_row: int, count: int) -> None:
+def _copy(
+    target: np.ndarray, row: int, column: int, source: np.ndarray, source_row: int, count: int
+) -> None:
     if count < LANES:
         for j in range(count):
             target[uint64(row), uint64(column + j)] = source[uint64(source_row), uint64(j)]
@@ -66,7 +69,7 @@ def _copy(target: Any, row: int, column: int, source: Any, source_row: int, coun
 
 
 @kernel
-def _dot(first: Any, second: Any) -> Any:
+def _dot(first: np.ndarray, second: np.ndarray) -> Real:
     total = first.dtype.type(0)
     for j in range(len(first)):
         total += first[j] * second[j]
@@ -74,7 +77,7 @@ def _dot(first: Any, second: Any) -> Any:
 
 
 @kernel
-def squash(out: Any, values: Any) -> None:
+def squash(out: np.ndarray, values: np.ndarray) -> None:
     """Write the tanh of at least `LANES` values into `out`."""
     for j in range(0, len(out), LANES):
         at = min(j, len(out) - LANES)
@@ -82,7 +85,7 @@ def squash(out: Any, values: Any) -> None:
 
 
 @kernel
-def _advance(mode: int, out: Any, sums: Any, memory: Any) -> None:
+def _advance(mode: int, out: np.ndarray, sums: np.ndarray, memory: np.ndarray) -> None:
     """Write the clean state into `out`, which is shaped like `memory`, and update an LSTM's c."""
     slot = memory.shape[1]
     for r in range(len(sums)):
@@ -101,7 +104,14 @@ def _advance(mode: int, out: Any, sums: Any, memory: Any) -> None:
 
 
 @kernel
-def _retreat(mode: int, d_sums: Any, d_h: Any, d_memory: Any, sums: Any, memory: Any) -> None:
+def _retreat(
+    mode: int,
+    d_sums: np.ndarray,
+    d_h: np.ndarray,
+    d_memory: np.ndarray,
+    sums: np.ndarray,
+    memory: np.ndarray,
+) -> None:
     """Pull the gradients of the clean state and of the new c back to the sums and `memory`."""
     slot = memory.shape[1]
     for r in range(len(sums)):
@@ -138,13 +148,13 @@ def _retreat(mode: int, d_sums: Any, d_h: Any, d_memory: Any, sums: Any, memory:
 def run_forward(
     start: int,
     stop: int,
-    plan: Any,
-    panels: Any,
-    x: Any,
-    state: Any,
-    out: Any,
-    trace: Any,
-    given: Any,
+    plan: _Plan,
+    panels: np.ndarray,
+    x: np.ndarray,
+    state: Arrays,
+    out: np.ndarray,
+    trace: Arrays,
+    noise: Arrays,
 ) -> None:
     """Run the groups `start` to `stop` of sequences, and leave their last state in `state`.
 
@@ -184,8 +194,8 @@ def run_forward(
             for r in range(count):
                 _copy(clean, at + r, 0, padded, r, hidden)
             noisy, signal = out[row : row + count].ravel(), clean[at : at + count].ravel()
-            if len(given[0]):
-                gain, offset = given[0][row:].ravel(), given[1][row:].ravel()
+            if len(noise[0]):
+                gain, offset = noise[0][row:].ravel(), noise[1][row:].ravel()
                 for j in range(len(noisy)):
                     noisy[j] = min(max(signal[j], -limit), limit) * gain[j] + offset[j]
                 fed = h[first : first + count].ravel()
@@ -203,20 +213,20 @@ def run_forward(
 def run_backward(
     start: int,
     stop: int,
-    plan: Any,
-    panels: Any,
-    d_out: Any,
-    d_state: Any,
-    found: Any,
-    trace: Any,
-    given: Any,
+    plan: _Plan,
+    panels: np.ndarray,
+    d_out: np.ndarray,
+    d_state: Arrays,
+    found: Arrays,
+    trace: Arrays,
+    noise: Arrays,
 ) -> None:
     """Pull `d_out` and `d_state` back to the first state, in place, and to the arrays `found`.
 
     Those are the gradients of the sums and of the inputs, room for one step's product, and terms
     that sum to the gradient for the logarithm of a learned range, or none without one.
     `panels` maps the first to the state, and then to as many inputs as the second has columns.
-    `given` holds the gains, and takes the gradients of the offsets.
+    `noise` holds the gains, and takes the gradients of the offsets.
     """
     mode, reverse, starts, keys, levels, first_turn, end_turn, stage = plan
     d_h, d_memory = d_state
@@ -239,8 +249,8 @@ def run_backward(
                 for j in range(len(grad)):
                     grad[j] += arriving[j]
                 pulled, signal = d_clean[:count].ravel(), clean[rows].ravel()
-                if len(given[0]):
-                    gain, d_offset = given[0][rows].ravel(), given[1][rows].ravel()
+                if len(noise[0]):
+                    gain, d_offset = noise[0][rows].ravel(), noise[1][rows].ravel()
                     for j in range(len(grad)):
                         d_offset[j] = grad[j]
                         pulled[j] = 0 if abs(signal[j]) > limit else grad[j] * gain[j]

@@ -3,15 +3,14 @@
 Vectors lie one after another in a flat array. `amounts` is shaped (vectors, groups, rank).
 """
 
-from typing import Any
-
+import numpy as np
 from numpy import float32, uint64
 
-from noisytorch._kernels.jit import inline, kernel
+from noisytorch._kernels.jit import Real, inline, kernel
 
 
 @inline
-def _dot(first: Any, at: int, second: Any, start: int, count: int) -> Any:
+def _dot(first: np.ndarray, at: int, second: np.ndarray, start: int, count: int) -> Real:
     total = float32(0)
     for i in range(uint64(count)):
         total += first[uint64(at) + i] * second[uint64(start) + i]
@@ -19,14 +18,21 @@ def _dot(first: Any, at: int, second: Any, start: int, count: int) -> Any:
 
 
 @inline
-def _add_multiple(out: Any, at: int, values: Any, start: int, count: int, factor: Any) -> None:
+def _add_multiple(
+    out: np.ndarray, at: int, values: np.ndarray, start: int, count: int, factor: Real
+) -> None:
     for i in range(uint64(count)):
         out[uint64(at) + i] += factor * values[uint64(start) + i]
 
 
 @kernel
 def take_out(
-    out: Any, amounts: Any, signal: Any, centre: Any, factor: Any, directions: Any
+    out: np.ndarray,
+    amounts: np.ndarray,
+    signal: np.ndarray,
+    centre: np.ndarray,
+    factor: np.ndarray,
+    directions: np.ndarray,
 ) -> None:
     """Balance the vectors, note their amounts of the directions, and write what remains."""
     (count, groups, rank), length = amounts.shape, len(centre)
@@ -46,7 +52,9 @@ def take_out(
 
 
 @kernel
-def add_products(out: Any, amounts: Any, group: int, weights: Any, outputs: int, used: int) -> None:
+def add_products(
+    out: np.ndarray, amounts: np.ndarray, group: int, weights: np.ndarray, outputs: int, used: int
+) -> None:
     """Add a group's side path to `used` of each vector's outputs. `weights` starts with theirs."""
     count, groups, rank = amounts.shape
     for r in range(count):

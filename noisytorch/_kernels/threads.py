@@ -21,7 +21,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
-def run_split(function: Callable[..., Any], items: int, work: int, *args: Any) -> None:
+def run_split(function: Callable[..., object], items: int, work: int, *args: Any) -> None:
     """Call `function(start, stop, *args)` on ranges that cover `range(items)`.
 
     `work` is the whole job's size in element steps of about a nanosecond. It decides how many

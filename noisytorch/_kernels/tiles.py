@@ -4,12 +4,10 @@
 order (band, tile, input vector, column). The law takes streams 0 and 1, and read noise stream 2.
 """
 
-from typing import Any
-
 import numpy as np
 from numpy import float32, uint64
 
-from noisytorch._kernels.jit import inline, kernel
+from noisytorch._kernels.jit import Arrays, Real, inline, kernel
 from noisytorch._kernels.memory import peak, vector_at
 from noisytorch._kernels.noise import noise_span
 from noisytorch._kernels.product import PANEL, multiply, multiply_magnitudes
@@ -23,7 +21,7 @@ ROWS = 64  # Input vectors that are worked on together.
 
 
 @kernel
-def convert(values: Any, limit: Any, step: Any, origin: Any) -> None:
+def convert(values: np.ndarray, limit: Real, step: Real, origin: Real) -> None:
     """Clip and round in place. A step of 0 only clips."""
     for i in range(len(values)):
         value = values[i]
@@ -32,19 +30,19 @@ def convert(values: Any, limit: Any, step: Any, origin: Any) -> None:
 
 
 @kernel
-def _scale(out: Any, values: Any, factor: Any) -> None:
+def _scale(out: np.ndarray, values: np.ndarray, factor: Real) -> None:
     for i in range(len(out)):
         out[i] = values[i] * factor
 
 
 @kernel
-def _add_product(out: Any, first: Any, second: Any, factor: Any) -> None:
+def _add_product(out: np.ndarray, first: np.ndarray, second: np.ndarray, factor: Real) -> None:
     for i in range(len(out)):
         out[i] += first[i] * second[i] * factor
 
 
 @kernel
-def _start_sum(out: Any, bias: Any, own_bias: Any) -> None:
+def _start_sum(out: np.ndarray, bias: np.ndarray, own_bias: np.ndarray) -> None:
     for i in range(len(out)):
         out[i] = bias[i] if len(bias) else float32(0)
     for i in range(len(out) if len(own_bias) else 0):
@@ -52,25 +50,34 @@ def _start_sum(out: Any, bias: Any, own_bias: Any) -> None:
 
 
 @kernel
-def _square(out: Any, values: Any) -> None:
+def _square(out: np.ndarray, values: np.ndarray) -> None:
     for i in range(len(out)):
         out[i] = values[i] * values[i]
 
 
 @kernel
-def _balance(out: Any, values: Any, centre: Any, factor: Any) -> None:
+def _balance(out: np.ndarray, values: np.ndarray, centre: np.ndarray, factor: np.ndarray) -> None:
     for i in range(len(out)):
         out[i] = (values[i] - centre[i]) * factor[i]
 
 
 @kernel
-def _add_read_noise(out: Any, sums: Any, spreads: Any, draws: Any, level: Any) -> None:
+def _add_read_noise(
+    out: np.ndarray, sums: np.ndarray, spreads: np.ndarray, draws: np.ndarray, level: Real
+) -> None:
     for i in range(len(out)):
         out[i] = sums[i] + level * np.sqrt(spreads[i]) * draws[i]
 
 
 @kernel
-def _trace(passes: Any, error: Any, results: Any, sums: Any, size: Any, limit: Any) -> None:
+def _trace(
+    passes: np.ndarray,
+    error: np.ndarray,
+    results: np.ndarray,
+    sums: np.ndarray,
+    size: Real,
+    limit: Real,
+) -> None:
     """`error` comes in as the sums with their read noise, which does not grow with the range."""
     for i in range(len(passes)):
         passes[i] = float32(1) if abs(results[i]) < limit else float32(0)
@@ -79,7 +86,13 @@ def _trace(passes: Any, error: Any, results: Any, sums: Any, size: Any, limit: A
 
 @kernel
 def _add_stages(
-    out: Any, first: int, count: int, steps: Any, gains: Any, size: Any, limit: Any
+    out: np.ndarray,
+    first: int,
+    count: int,
+    steps: Arrays,
+    gains: np.ndarray,
+    size: Real,
+    limit: Real,
 ) -> None:
     exact, read, noisy, converted = steps
     for stage in range(4):
@@ -103,7 +116,7 @@ def _add_stages(
 
 
 @kernel
-def _hadamard(values: Any, block: int) -> None:
+def _hadamard(values: np.ndarray, block: int) -> None:
     """Mix each block of a vector, and leave it larger by the root of `block`."""
     span = 1
     if block >= 4:
@@ -122,7 +135,9 @@ def _hadamard(values: Any, block: int) -> None:
 
 
 @kernel
-def _unfold(out: Any, pixels: Any, places: Any, first: int, count: int, size: int) -> None:
+def _unfold(
+    out: np.ndarray, pixels: np.ndarray, places: np.ndarray, first: int, count: int, size: int
+) -> None:
     """Write patches `first` onward. `pixels` is shaped (images, pixels, channels)."""
     (positions, taps), channels = places.shape, pixels.shape[2]
     for r in range(count):
@@ -134,7 +149,7 @@ def _unfold(out: Any, pixels: Any, places: Any, first: int, count: int, size: in
 
 
 @kernel
-def pack(tiles: Any) -> Any:
+def pack(tiles: np.ndarray) -> np.ndarray:
     """Cut tiles shaped (tiles, rows, columns) into panels, which start on a cache line."""
     count, rows, columns = tiles.shape
     each = -(-columns // PANEL)
@@ -154,7 +169,7 @@ def pack(tiles: Any) -> Any:
 
 
 @kernel
-def copy_tiles(start: int, stop: int, out: Any, tiles: Any) -> None:
+def copy_tiles(start: int, stop: int, out: np.ndarray, tiles: np.ndarray) -> None:
     """Copy bands `start` to `stop`, a few columns at a time so that a transposed source is fast."""
     _, count, rows, columns = out.shape
     for number in range(start * count, stop * count):
@@ -166,7 +181,13 @@ def copy_tiles(start: int, stop: int, out: Any, tiles: Any) -> None:
 
 
 @inline
-def _products(sums: Any, spreads: Any, driven: Any, power: Any, held: Any) -> None:
+def _products(
+    sums: np.ndarray,
+    spreads: np.ndarray,
+    driven: np.ndarray,
+    power: np.ndarray,
+    held: tuple[np.ndarray, np.ndarray, bool],
+) -> None:
     cells, variances, is_noisy = held
     for panel in range(len(cells)):
         multiply(panel, panel + 1, sums, driven, cells)
@@ -177,27 +198,27 @@ def _products(sums: Any, spreads: Any, driven: Any, power: Any, held: Any) -> No
 
 
 @inline
-def _drive(driven: Any, power: Any, levels: Any) -> None:
+def _drive(driven: np.ndarray, power: np.ndarray, levels: np.ndarray) -> None:
     convert(driven.reshape(-1), float32(1), levels[0], levels[1])
     if levels[6]:
         _square(power.reshape(-1), driven.reshape(-1))
 
 
 @inline
-def _borrowed(array: Any) -> Any:
+def _borrowed(array: np.ndarray) -> np.ndarray:
     """Return a view with no owner, whose slices cost no reference counts."""
     return vector_at(array.ctypes.data, array.shape, float32)
 
 
 @inline
 def _gather(
-    exact: Any,
-    signal: Any,
+    exact: np.ndarray,
+    signal: np.ndarray,
     length: int,
     first: int,
     real: int,
-    centre: Any,
-    factor: Any,
+    centre: np.ndarray,
+    factor: np.ndarray,
     block: int,
 ) -> None:
     """Give each row `real` inputs of its vector, from `first` on, and map them."""
@@ -215,7 +236,13 @@ def _gather(
 
 @inline
 def _with_read_noise(
-    results: Any, draws: Any, sums: Any, spreads: Any, place: Any, columns: int, level: Any
+    results: np.ndarray,
+    draws: np.ndarray,
+    sums: np.ndarray,
+    spreads: np.ndarray,
+    place: np.ndarray,
+    columns: int,
+    level: Real,
 ) -> None:
     for r in range(len(place)):
         out, own = results[r * columns : (r + 1) * columns], place[r]
@@ -229,24 +256,24 @@ def _with_read_noise(
 def read_rows(
     start: int,
     stop: int,
-    addresses: Any,
+    addresses: tuple[int, ...],
     count: int,
     parts: int,
     key: int,
-    pixels: Any,
-    places: Any,
-    sizes: Any,
-    levels: Any,
-    law: Any,
-    cells: Any,
-    variances: Any,
-    scales: Any,
-    ranges: Any,
-    own_bias: Any,
-    centre: Any,
-    factor: Any,
-    directions: Any,
-    side_weights: Any,
+    pixels: np.ndarray,
+    places: np.ndarray,
+    sizes: np.ndarray,
+    levels: np.ndarray,
+    law: np.ndarray,
+    cells: np.ndarray,
+    variances: np.ndarray,
+    scales: np.ndarray,
+    ranges: np.ndarray,
+    own_bias: np.ndarray,
+    centre: np.ndarray,
+    factor: np.ndarray,
+    directions: np.ndarray,
+    side_weights: np.ndarray,
 ) -> int:
     """Do jobs `start` to `stop`. A job is `ROWS` of the input vectors, on one part of the outputs.
 

@@ -1,17 +1,15 @@
 """The ladders of a tile's wires. `devices.tiles.wires.plain_estimate` is the plain form."""
 
-from typing import Any
-
 import numpy as np
 from numpy import float32
 
-from noisytorch._kernels.jit import inline, kernel
+from noisytorch._kernels.jit import Real, inline, kernel
 
 _WIRES = 16  # Row wires that are solved side by side.
 
 
 @inline
-def _voltages(out: Any, cells: Any, resistance: Any, state: Any) -> None:
+def _voltages(out: np.ndarray, cells: np.ndarray, resistance: Real, state: np.ndarray) -> None:
     """Solve wires that run along dimension 0, and are driven beyond its end."""
     state[:] = 0
     for k in range(len(cells)):
@@ -30,10 +28,10 @@ def _voltages(out: Any, cells: Any, resistance: Any, state: Any) -> None:
 def solve_wires(
     start: int,
     stop: int,
-    out: Any,
-    plus: Any,
-    minus: Any,
-    loss: Any,
+    out: np.ndarray,
+    plus: np.ndarray,
+    minus: np.ndarray,
+    loss: np.ndarray,
     row: float,
     column: float,
     damping: float,

@@ -16,11 +16,10 @@ from numba.core.typing import Context as TypingContext
 from numba.core.typing import Signature
 from numba.extending import intrinsic
 
-from noisytorch._kernels.jit import inline
+from noisytorch._kernels.jit import Intrinsic, inline
 from noisytorch._kernels.vector import LANES, Vector, load, store, tanh, zeros
 
 _INDEX = ir.IntType(32)
-Intrinsic = tuple[Signature, Callable[..., ir.Value]]  # Its types, and what writes its code.
 
 
 class Tables(NamedTuple):
