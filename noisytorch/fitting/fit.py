@@ -1,28 +1,32 @@
-"""Fit the four noise levels to repeated measurements of a device."""
+"""Fit noise to repeated measurements of a device."""
 
 import math
 import warnings
-from statistics import NormalDist
 from typing import Any
 
 import numpy as np
 import torch
 
-from noisytorch._checks import check_level, check_number
-from noisytorch.fitting.correlation import find_correlation
-from noisytorch.fitting.dark import settle_dark
+from noisytorch._checks import check_flag, check_level, check_number
+from noisytorch.fitting.dark import TOO_FEW, Shot, refusal, settle_dark
 from noisytorch.fitting.gains import find_gains
-from noisytorch.fitting.misfits import curves, misfits
+from noisytorch.fitting.intervals import Intervals
+from noisytorch.fitting.misfits import Comparison, curves, heavy_tails, wrong_laws
 from noisytorch.fitting.mismatch import plausible_fits
 from noisytorch.fitting.result import NoiseFit
-from noisytorch.fitting.rounding import rounding_steps
-from noisytorch.fitting.variances import Array, Variances
-from noisytorch.noise.laws.gaussian import KINDS, Noise
+from noisytorch.fitting.rounding import are_photons, rounding_steps
+from noisytorch.fitting.selection import confounded, pruned, with_one_time
+from noisytorch.fitting.terms import NAMES, SHOT, Array
+from noisytorch.fitting.variances import Variances
 from noisytorch.noise.laws.mismatch import Mismatch
 
 MIN_REPEATS = 10
 # In full scales. Gains and offsets may take a mean output somewhat past one.
 _LARGEST_MEAN = 2
+_NEEDS_DARK = (
+    "The variance grows with the signal as that of shot noise does, and shot noise is confounded "
+    "with the dark level. Pass the reading of no signal as dark."
+)
 
 
 def fit_noise(
@@ -31,15 +35,18 @@ def fit_noise(
     full_scale: float | None = None,
     dark: float | None = None,
     confidence: float = 0.95,
+    shot: bool = True,
 ) -> NoiseFit:
-    """Fit the four levels of `Noise` to repeated measurements of a layer of neurons.
+    """Fit shot noise and the four kinds of `Noise` to repeated measurements of a layer of neurons.
+
+    Each of the four kinds may have a white term, and a slow one with a correlation time of its
+    own, counted in repeats. The result keeps only the terms that the data ask for.
 
     Only the scatter between repeats is noise: fixed differences in gain and offset between
-    neurons are not, nor is a converter's rounding. The result has those differences too, and the
-    correlation time of noise that has memory, counted in repeats.
+    neurons are not, nor is a converter's rounding. The result has those differences too.
 
-    It warns when the data cannot tell two kinds
-    apart, and when they do not follow the noise model; the result holds the same notes.
+    It warns when the data cannot tell two kinds apart, and when they do not follow the noise
+    model; the result holds the same notes.
 
     Args:
         samples: A tensor, array or nested list shaped (repeats, levels, neurons). `samples[r, l]`
@@ -49,11 +56,13 @@ def fit_noise(
             relative to it. A mean output of over twice as much, less `dark`, is an error.
         dark: What the neurons read on average with no signal, in the units of `samples`. If left
             out, it is fitted, and the intervals allow for its uncertainty. That takes three or more
-            levels, or neurons that carry different signals.
-        confidence: The chance that all four intervals hold the true levels at once.
+            levels, or neurons that carry different signals. Shot noise is fitted only if it is
+            given.
+        confidence: The chance that all intervals hold the truth at once.
+        shot: False if the device is known to have no shot noise, which narrows the intervals.
 
     Returns:
-        The noise, its confidence intervals and a `plot()`.
+        The terms with their confidence intervals, their sum as `law()`, and a `plot()`.
 
     Raises:
         ValueError: If `dark` is left out, the data cannot place it, and the noise depends on it.
@@ -75,65 +84,64 @@ def fit_noise(
         )
     unit = float(abs(samples).max()) or 1.0
     samples = samples / unit
-    memory = find_correlation(samples)
-    steps = rounding_steps(samples) * memory.gain
-    fits = plausible_fits(
-        memory.whitened(samples), steps, dark is not None, full_scale and full_scale / unit
-    )
-    variances = fits[0].variances
-    best, dark_open = settle_dark(fits) if dark is None else (fits[0].best, False)
+    steps, options = rounding_steps(samples), (dark is not None, full_scale and full_scale / unit)
+    fits, unfitted = plausible_fits(samples, steps, *options, check_flag("shot", shot))
+    if are_photons(steps, fits[0].best[SHOT], within=3):  # Taking rounding out has biased it.
+        as_counts = plausible_fits(samples, 0 * steps, *options, shot)[0]
+        fits = as_counts if are_photons(steps, as_counts[0].best[SHOT], within=1.2) else fits
+    chosen, dark_open, why_open = settle_dark(fits) if dark is None else (fits[0], False, None)
+    best, variances = with_one_time(pruned(chosen)), chosen.variances
 
-    thresholds = [fit.thresholds((1 - confidence) / len(KINDS)) for fit in fits]
-    bounds = [
-        [fit.interval(*entry) for entry in enumerate(rises)]
-        for fit, rises in zip(fits, thresholds, strict=True)
-    ]
-    low, high = np.minimum(np.min(bounds, (0, 2)), best), np.maximum(np.max(bounds, (0, 2)), best)
-    pairs = set(fits[0].confounded(thresholds[0]))
-    if dark is None and not best[1::2].any():
+    comparison = Comparison(chosen.spectra, best)
+    fitted = curves(comparison)
+    wrong, tails = wrong_laws(comparison, fitted), heavy_tails(comparison)
+    # A misfit can hide the dark level too, and is then the cause to name.
+    if why_open == TOO_FEW or (why_open and not (wrong or tails or unfitted is Shot.SHOWN)):
+        raise refusal(why_open)
+    wrong = [_NEEDS_DARK] * (unfitted >= Shot.LIKELY) + wrong
+    departures = (*wrong, *tails)
+
+    scale, relative = unit / (full_scale or 1.0), full_scale is not None
+    intervals = Intervals(fits, best, confidence, scale)
+    of_kinds, pairs = intervals.of_kinds(), confounded(fits[0], intervals.miss)
+    if dark is None and not comparison.kinds[1::2].any():
         # Noise that is the same at every level is additive, unless the dark level leaves that open.
         if dark_open:
-            low[:] = 0
-            pairs |= {(i, i + 1) for i in (0, 2) if best[i]}
+            of_kinds = {kind: (0.0, high) for kind, (_, high) in of_kinds.items()}
+            pairs |= {(kind, kind + 1) for kind in (0, 2) if comparison.kinds[kind]}
         else:
             pairs -= {(0, 1), (2, 3)}
     if dark is None and not np.ptp(variances.signal):
-        high[1::2] = math.inf  # The only level may lie as close to the dark level as it likes.
-    scale = unit / (full_scale or 1.0)
-    lows, highs = _levels(low, high[3], scale), _levels(high, low[3], scale)
-    sigmas = NormalDist().inv_cdf(1 - (1 - confidence) / (2 * len(KINDS)))
-    down, up = memory.level_factor(-sigmas), memory.level_factor(sigmas)
-    intervals = {kind: (down * lows[kind], up * highs[kind]) for kind in KINDS}
-    if memory.value:
-        intervals["correlation_time"] = memory.time(-sigmas), memory.time(sigmas)
-    confounded = tuple((KINDS[i], KINDS[j]) for i, j in sorted(pairs))
-    fitted = curves(variances, best)
-    departures = tuple(misfits(variances, best, fitted))
+        # The only level may lie as close to the dark level as it likes.
+        of_kinds |= {kind: (of_kinds[kind][0], math.inf) for kind in NAMES[1::2]}
+    named = tuple((NAMES[first], NAMES[second]) for first, second in sorted(pairs))
     notes = (
-        *_open_questions(variances, confounded),
+        *_open_questions(variances, named),
         *(f"The noise model does not fit. {sentence}" for sentence in departures),
     )
     if notes:
         warnings.warn("\n".join(notes), stacklevel=2)
-    relative = full_scale is not None
-    noise = Noise(
-        **_levels(best, best[3], scale), relative=relative, correlation_time=memory.time()
-    )
-    # Memory leaves fewer independent repeats, and shared noise moves all neurons alike.
-    own = (samples - samples.mean(2, keepdims=True)).var(0, ddof=1)
-    error = own * (1 + memory.value) / (1 - memory.value) / len(samples)
+
     mismatch = measured = None
-    if lines := find_gains(samples.mean(0), error, variances.signal.mean(1)):
+    error = Variances(samples, steps).own_error if variances.corrected else variances.own_error
+    if lines := find_gains(samples.mean(0), error, comparison.signal.mean(1)):
         mismatch = Mismatch(gain=lines.gain_std, offset=scale * lines.offset_std, relative=relative)
         measured = Mismatch.measured(lines.gains, scale * lines.offsets, relative=relative)
-    findings = intervals, confidence, confounded, departures, notes
-    return NoiseFit(noise, *findings, mismatch, measured, variances.corrected, fitted, unit)
-
-
-def _levels(coefficients: Array, shared_gain: float, scale: float) -> dict[str, float]:
-    factors = (scale, 1 / math.sqrt(1 + shared_gain), scale, 1.0)
-    levels = zip(KINDS, coefficients, factors, strict=True)
-    return {kind: factor * math.sqrt(value) for kind, value, factor in levels}
+    return NoiseFit(
+        terms=intervals.terms(),
+        intervals=of_kinds | intervals.of_others(),
+        confidence=confidence,
+        confounded=named + (("shot", "dark"),) * bool(unfitted),
+        misfits=departures,
+        notes=notes,
+        mismatch=mismatch,
+        _relative=relative,
+        _wrong=tuple(wrong),
+        _measured=measured,
+        _is_after=variances.corrected,
+        _curves=fitted,
+        _unit=unit,
+    )
 
 
 def _open_questions(variances: Variances, confounded: tuple[tuple[str, str], ...]) -> list[str]:
@@ -150,10 +158,12 @@ def _open_questions(variances: Variances, confounded: tuple[tuple[str, str], ...
         )
     mends: dict[str, list[str]] = {}
     for first, second in confounded:
-        if first.startswith("correlated") == second.startswith("correlated"):
-            mend = "Measure at levels from zero to the full scale"
-        else:
+        if first.startswith("correlated") != second.startswith("correlated"):
             mend = "Read several neurons at once"
+        elif second == "shot":
+            mend = "Pass shot=False if there is none, or measure at more levels from zero upwards"
+        else:
+            mend = "Measure at levels from zero to the full scale"
         mends.setdefault(mend, []).append(f"{first} from {second}")
     notes += [
         f"These data cannot tell {', or '.join(pairs)}. {mend}, with enough repeats."

@@ -1,222 +1,216 @@
-"""Fit the coefficients of `Variances`, with profile-likelihood intervals.
+"""Fit parameters to `Spectra`, with profile-likelihood intervals.
 
-Each observed variance is taken as a scaled chi-square. A profile interval is skewed as a variance
-is, stops at zero, and spans the whole range that two confounded kinds can share. The dark level
-is a fifth parameter, which the intervals leave free within given limits.
+Each observed power is taken as a scaled chi-square, which is Whittle's likelihood. A profile
+interval is skewed as a variance is, stops at zero, and spans the whole range that two confounded
+kinds can share. It is for a *sum*: one parameter, or the two terms of one kind together.
 """
 
-import copy
 import functools
 import itertools
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from noisytorch.fitting.variances import Array, Variances
+from noisytorch.fitting.spectra import Spectra
+from noisytorch.fitting.terms import DARK, SIZE, SLOW, TIMES, WHITE, Array, time_of
 
-_JACKKNIFE_BLOCKS = 20
-_DARK = 4
+Sum = tuple[int, ...]
 # In deviance: the loss up to which a second minimum may matter to an interval.
 _RIVAL = 12
 
 
 class Likelihood:
-    """The best non-negative coefficients for a set of variances, and how well they are known.
+    """The best values of the `free` parameters, and how well they are known.
+
+    The others stay as in `start`. The dark level is free within `dark_limits`, if those differ.
 
     Attributes:
-        best: The four coefficients at a dark level of zero. What identical kinds share goes to
-            the first of them.
-        optimum: The four coefficients and the dark level, with that free within its limits.
-        deviance: Twice the negative log-likelihood at `optimum`, less that of a perfect fit.
+        best: All parameters. No variance is negative.
+        deviance: Twice the negative log-likelihood at `best`, less that of a perfect fit.
     """
 
-    def __init__(self, variances: Variances) -> None:
-        self.variances = variances
-        self._design = np.asfortranarray(variances.design.reshape(-1, 4))
-        self._observed = variances.observed.ravel()
-        self._freedom = variances.freedom.ravel()
-        self._unseen = [i for i in range(4) if not self._design[:, i].any()]
-        self._rounding = variances.rounding.ravel()
-        self._limits, self._span = (0.0, 0.0), float(np.ptp(variances.signal))
-        self._rivals: list[Array] = []
-        self._slope = self._curvature = np.zeros_like(self._design)
-        start, _ = self._minimise(np.zeros(5), {})
-        information, _ = self._normal_equations(self._expected(start), self._design, self._observed)
-        self._scale, correlation = _normalised(information)
-        self._identical = [
-            pair for pair in itertools.combinations(range(4), 2) if correlation[pair] > 1 - 1e-7
-        ]
-        self._later = dict.fromkeys((second for _, second in self._identical), 0.0)
-        self.optimum, self.deviance = self._minimise(start, self._later)
-        self.best = self.optimum[:_DARK]
-        scales = np.outer(self._scale, self._scale)
-        self._covariance = np.linalg.pinv(correlation, rtol=1e-7) / scales
+    def __init__(
+        self, spectra: Spectra, start: Array, free: Iterable[int], dark_limits: Sequence[float]
+    ) -> None:
+        self.spectra, self.variances, self.dark_limits = spectra, spectra.variances, dark_limits
+        self._low, self._high = np.zeros(SIZE), np.full(SIZE, math.inf)
+        self._low[TIMES], self._high[TIMES] = spectra.bands.log_times[[0, -1]]
+        self._low[DARK], self._high[DARK] = dark_limits
+        self._span = float(np.ptp(self.variances.signal))
+        # Damping leaves a time or the dark level where it is if the data say nothing about it.
+        self._damping = np.zeros(SIZE)
+        self._damping[TIMES], self._damping[DARK] = 0.3, 0.01 / (self._span or 1) ** 2
+        self.free = sorted({*free, DARK} if dark_limits[0] < dark_limits[1] else free)
+        self.best, self.deviance = self.minimise(start, {})
 
-    def with_dark_between(self, low: float, high: float) -> "Likelihood":
-        """Return this fit with the dark level free between two limits, which enclose zero."""
-        result = copy.copy(self)
-        # The design is a parabola in the dark level, so three points give it exactly.
-        step = self._span
-        below, above = (self.variances.less_dark(d).design.reshape(-1, 4) for d in (-step, step))
-        result._slope = np.asfortranarray(above - below) / (2 * step)
-        result._curvature = np.asfortranarray(above + below - 2 * self._design) / (2 * step**2)
-        result._limits = (low, high)
-        result.optimum, result.deviance = result._minimise(self.optimum, {})
-        # A distant dark level can fit about as well as a near one, with worse ones in between.
-        ends = (result._minimise(result.optimum, {_DARK: limit}) for limit in (low, high))
-        result._rivals = [end for end, deviance in ends if deviance < result.deviance + _RIVAL]
-        return result
+    def minimise(self, start: Array, fixed: Mapping[Sum, float]) -> tuple[Array, float]:
+        """Return the parameters with the least deviance while some sums are fixed, and that."""
+        current, tied = start.copy(), None
+        held: set[int] = set()
+        for members, value in fixed.items():
+            total = current[list(members)].sum()
+            shares = current[list(members)] / total if total else np.eye(len(members))[0]
+            current[list(members)] = value * shares
+            if len(members) > 1 and value:
+                tied = members
+            else:
+                held.update(members)
+        free = [index for index in self.free if index not in held]
+        deviance, expected = self._deviance(current)
+        for _ in range(100 if free else 0):
+            trial = self._step(current, expected, free, tied)
+            for _ in range(12):
+                new = self._deviance(trial)
+                if (gain := deviance - new[0]) > -1e-6:
+                    current, (deviance, expected) = trial, new
+                    break
+                trial = (trial + current) / 2
+            if gain < 1e-2:
+                break
+        return current, deviance
 
-    def additive_only(self) -> tuple[Array, float]:
-        """Return the best coefficients with no multiplicative noise, and their rise in deviance."""
-        parameters, deviance = self._minimise(self.optimum, {**self._later, 1: 0.0, 3: 0.0})
-        return parameters[:_DARK], deviance - self.deviance
+    def rise(self, fixed: Mapping[Sum, float]) -> float:
+        """Return by how much the deviance rises when some sums are fixed."""
+        if all(self.best[list(members)].sum() == value for members, value in fixed.items()):
+            return 0.0
+        least = min(self.minimise(start, fixed)[1] for start in (self.best, *self._rivals))
+        return max(0.0, least - self.deviance)
 
-    def dark_ends(self, threshold: float) -> Array:
-        """Return the coefficients, (2, 4), at each end of the dark level's interval."""
-        ends = (self._end(_DARK, threshold, [limit], self._span, limit) for limit in self._limits)
-        return np.array([self._minimise(self.optimum, {_DARK: dark})[0][:_DARK] for dark in ends])
+    @functools.cached_property
+    def _rivals(self) -> list[Array]:
+        """A distant dark level can fit about as well as a near one, with worse ones in between."""
+        limits = self.dark_limits if DARK in self.free else ()
+        ends = (self.minimise(self.best, {(DARK,): limit}) for limit in limits)
+        return [end for end, deviance in ends if deviance < self.deviance + _RIVAL]
 
-    def thresholds(self, miss: float) -> Array:
-        """Return the rise in deviance at which each interval ends, to miss with chance `miss`.
-
-        The chi-square model takes the signals as known and the channels as independent. Where a
-        jackknife over repeats finds more scatter than that allows, the threshold rises to match.
-        """
-        from scipy.special import ndtri, stdtrit
-
-        blocks = min(self.variances.repeats, _JACKKNIFE_BLOCKS)
-        steps, expected = [], self._design @ self.best + self._rounding
-        for observed, design in self.variances.leaving_out(blocks):
-            design = design.reshape(-1, 4)
-            information, target = self._normal_equations(expected, design, observed.ravel())
-            steps.append(self._covariance @ (target - information @ self.best))
-        scatter = (blocks - 1) * np.var(steps, axis=0)
-        inflation = scatter / np.maximum(self._covariance.diagonal(), 1e-300)
-        return np.maximum(ndtri(miss / 2) ** 2, inflation * stdtrit(blocks - 1, miss / 2) ** 2)
-
-    def interval(self, index: int, threshold: float) -> tuple[float, float]:
-        """Return the range of one coefficient over which the deviance rises by `threshold`."""
-        if index in self._unseen:
-            return 0.0, math.inf
-        best, step = self.optimum[index], math.sqrt(threshold) / self._scale[index]
+    def interval(self, members: Sum, threshold: float) -> tuple[float, float]:
+        """Return the range of a sum over which the deviance rises by `threshold`."""
+        first, best = members[0], self.best[list(members)].sum()
+        low, high = self._low[first], self._high[first]
+        step = self._span if first == DARK else math.sqrt(threshold * self.variance(members))
+        if not step:  # It changes nothing in these data.
+            return low, high
         # The deviance grows only as a logarithm far above the best value.
-        moves = 1.5 * step * 3.0 ** np.arange(40)
-        low = self._end(index, threshold, (best - moves).clip(0), step, 0.0)
-        return low, self._end(index, threshold, best + moves, step, math.inf)
+        moves = 1.2 * step * 3.0 ** np.arange(40)
+        ends = ((best + sign * moves).clip(low, high) for sign in (-1, 1))
+        below, above = (self._end(members, threshold, [best, *trials], step) for trials in ends)
+        return low if below is None else below, high if above is None else above
 
-    def _end(self, index: int, threshold: float, trials: Any, scale: float, limit: float) -> float:
-        """Search outwards along `trials` for a rise of `threshold`, or else return `limit`."""
+    def _end(
+        self, members: Sum, threshold: float, trials: list[float], step: float
+    ) -> float | None:
+        """Search outwards along `trials` for a rise of `threshold`."""
         from scipy.optimize import brentq
 
         @functools.cache
         def excess(value: float) -> float:
-            rise = self.rise({index: value}) if value != self.optimum[index] else 0.0
-            return math.sqrt(rise) - math.sqrt(threshold)
+            return math.sqrt(self.rise({members: value})) - math.sqrt(threshold)
 
-        for inner, outer in itertools.pairwise([self.optimum[index], *trials]):
+        for inner, outer in itertools.pairwise(trials):
             if excess(outer) > 0:
-                return brentq(excess, inner, outer, xtol=1e-2 * scale)
-        return limit
+                return brentq(excess, inner, outer, xtol=2e-2 * min(step, abs(outer - inner)))
+        return None
 
-    def confounded(self, thresholds: Array) -> list[tuple[int, int]]:
-        """Return the pairs that look the same, or of which either may be zero but not both."""
-        optional = [i for i in range(4) if self.rise({i: 0.0}) <= thresholds[i]]
-        either = [
-            (i, j)
-            for i, j in itertools.combinations(optional, 2)
-            if self.rise({i: 0.0, j: 0.0}) > 2 * max(thresholds[i], thresholds[j])
-        ]
-        return sorted({*self._identical, *either})
+    def weights(self, expected: Array) -> Array:
+        """Return the inverse variance of each observed power."""
+        return self.spectra.freedom / (2 * (expected + self.variances.floor) ** 2)
 
-    def rise(self, fixed: Mapping[int, float]) -> float:
-        """Return by how much the deviance rises when some parameters are fixed."""
-        least = min(self._minimise(start, fixed)[1] for start in (self.optimum, *self._rivals))
-        return max(0.0, least - self.deviance)
+    @functools.cached_property
+    def _linear(self) -> tuple[Array, Array]:
+        """The covariance of all but the dark level, and the map from residuals to their errors."""
+        free = self._moving(self.best, [index for index in self.free if index != DARK])
+        slopes = np.zeros((SIZE, len(self.spectra.observed)))
+        slopes[free] = self.spectra.slopes(self.best, free)
+        weighted = slopes * self.weights(self.spectra.expected(self.best))
+        scale, correlation = normalised(weighted @ slopes.T)
+        covariance = np.linalg.pinv(correlation, 1e-7, hermitian=True) / np.outer(scale, scale)
+        covariance *= np.outer(slopes.any(1), slopes.any(1))
+        return covariance, covariance @ weighted
 
-    def _design_at(self, dark: float) -> Array:
-        if not dark:
-            return self._design
-        # Round-off can take a channel with next to no variance below zero.
-        return (self._design + dark * (self._slope + dark * self._curvature)).clip(0)
+    def variance(self, members: Sum) -> float:
+        """Return that of a sum, to first order."""
+        return max(0.0, float(self._linear[0][np.ix_(members, members)].sum()))
 
-    def _expected(self, parameters: Array) -> Array:
-        return self._design_at(parameters[_DARK]) @ parameters[:_DARK] + self._rounding
+    @functools.cached_property
+    def _jackknife(self) -> Array:
+        return self._linear[1] @ self.spectra.residuals_without_blocks(self.best).T
 
-    def _deviance(self, parameters: Array) -> float:
-        floor = self.variances.floor
-        ratio = (self._observed + floor) / (self._expected(parameters) + floor)
-        return float(self._freedom @ (ratio - 1 - np.log(ratio)))
+    def inflation(self, members: Sum) -> float:
+        """Return a sum's variance by a jackknife over repeats, over that by the likelihood.
 
-    def _normal_equations(
-        self, expected: Array, design: Array, observed: Array
-    ) -> tuple[Array, Array]:
-        weighted = design.T * (self._freedom / (2 * (expected + self.variances.floor) ** 2))
-        return weighted @ design, weighted @ (observed - self._rounding)
+        The likelihood takes the signals as known and the channels as independent.
+        """
+        scatter = (len(self.variances.blocks) - 1) * self._jackknife[list(members)].sum(0).var()
+        return float(scatter / (self.variance(members) or math.inf))
 
-    def _score(self, current: Array, free: list[int]) -> Array:
-        """Return one step of Fisher scoring, keeping each parameter within its limits."""
-        (low, high), dark = self._limits, current[_DARK]
-        slope = (self._slope + 2 * dark * self._curvature) @ current[:_DARK]
-        design = np.vstack([self._design_at(dark).T, slope]).T
-        # Counted from its lower limit, the dark level is one more non-negative unknown.
-        information, target = self._normal_equations(
-            self._expected(current), design, self._observed + slope * (dark - low)
-        )
-        if _DARK in free:
-            # Damping leaves the dark level where it is if the data say nothing about it.
-            damping = 0.01 / self._span**2 + 1e-8 * information[_DARK, _DARK]
-            information[_DARK, _DARK] += damping
-            target[_DARK] += damping * (dark - low)
+    def threshold(self, members: Sum, miss: float) -> float:
+        """Return the rise in deviance that the true value of a sum exceeds with chance `miss`."""
+        from scipy.special import ndtri, stdtrit
+
+        by_jackknife = stdtrit(len(self.variances.blocks) - 1, miss / 2) ** 2
+        return max(ndtri(miss / 2) ** 2, self.inflation(members) * by_jackknife)
+
+    def proves(self, term: int, rise: float, least: float) -> bool:
+        """Say whether the rise in deviance without a term is above `least`, when deflated."""
+        return rise > least and rise > least * self.inflation((term,))
+
+    def likeness(self) -> Array:
+        """Return the cosine between the effects of each two kinds. It is 1 if they look alike."""
+        slopes = self.spectra.slopes(self.best, list(WHITE))
+        return normalised(slopes * self.weights(self.spectra.expected(self.best)) @ slopes.T)[1]
+
+    def _deviance(self, parameters: Array) -> tuple[float, Array]:
+        expected, floor = self.spectra.expected(parameters), self.variances.floor
+        ratio = (self.spectra.observed + floor) / (expected + floor)
+        return float(self.spectra.freedom @ (ratio - 1 - np.log(ratio))), expected
+
+    @staticmethod
+    def _moving(current: Array, free: list[int]) -> list[int]:
+        """Leave out the times of terms that are zero."""
+        idle = [time_of(slow) for slow in SLOW if not current[slow]]
+        return [index for index in free if index not in idle]
+
+    def _step(self, current: Array, expected: Array, free: list[int], tied: Sum | None) -> Array:
+        """Return one step of Fisher scoring, within the limits, that keeps the sum of `tied`."""
+        free = self._moving(current, free)
+        slopes = self.spectra.slopes(current, free)
+        weighted = slopes * self.weights(expected)
+        information = weighted @ slopes.T + np.diag(self._damping[free])
+        if tied:
+            members = np.array([index in tied for index in free])
+            information += 1e4 * information.diagonal()[members].max() * np.outer(members, members)
+        score = weighted @ (self.spectra.observed - expected)
         trial = current.copy()
-        trial[_DARK] -= low
-        trial = _solve_nonnegative(information, target, trial, free)
-        if trial[_DARK] > high - low:
-            trial[_DARK] = high - low
-            trial = _solve_nonnegative(information, target, trial, [i for i in free if i != _DARK])
-        trial[_DARK] += low
+        trial[free] = _solve(information, score, current[free], self._low[free], self._high[free])
+        if tied:
+            trial[list(tied)] *= current[list(tied)].sum() / (trial[list(tied)].sum() or 1)
         return trial
 
-    def _minimise(self, start: Array, fixed: Mapping[int, float]) -> tuple[Array, float]:
-        """Minimise the deviance over the parameters that are not fixed."""
-        fixed = {**dict.fromkeys(self._unseen, 0.0), **fixed}
-        count = _DARK + (self._limits[0] < self._limits[1])
-        free = [i for i in range(count) if i not in fixed]
-        current = start.copy()
-        current[list(fixed)] = list(fixed.values())
-        deviance = self._deviance(current)
-        for _ in range(100):
-            trial = self._score(current, free)
-            for _ in range(12):
-                gain = deviance - self._deviance(trial)
-                if gain > -1e-6:
-                    current, deviance = trial, deviance - gain
-                    break
-                trial = (trial + current) / 2
-            if gain < 1e-3:
-                break
-        return current, deviance
 
-
-def _normalised(information: Array) -> tuple[Array, Array]:
+def normalised(information: Array) -> tuple[Array, Array]:
     """Return the root of the diagonal, and the matrix scaled by it to a diagonal of ones."""
     scale = np.sqrt(information.diagonal())
     scale = np.where(scale > 0, scale, 1.0)
-    return scale, information / np.outer(scale, scale)
+    return scale, information / scale / scale[:, None]
 
 
-def _solve_nonnegative(information: Array, target: Array, start: Array, free: list[int]) -> Array:
-    """Minimise x' information x / 2 - target' x over x[free] >= 0, with the rest as in `start`."""
+def _solve(information: Array, score: Array, start: Array, low: Array, high: Array) -> Array:
+    """Return start + x within the limits, where x minimises x' information x / 2 - score' x."""
+    from scipy.linalg.lapack import dpotrf, dtrtrs
     from scipy.optimize import nnls
 
-    result = start.copy()
-    if free:
-        result[free] = 0
-        scale, correlation = _normalised(information[free][:, free])
-        # The small ridge lets identical kinds through the factorisation.
-        root = np.linalg.cholesky(correlation + 1e-12 * np.eye(len(free)))
-        reduced = np.linalg.solve(root, (target - information @ result)[free] / scale)
-        result[free] = nnls(root.T, reduced, maxiter=100)[0] / scale
+    if not len(start):
+        return start
+    scale, correlation = normalised(information)
+    # The small ridge lets identical kinds through the factorisation.
+    root = dpotrf(correlation + 1e-11 * np.eye(len(start)))[0]
+    # Counted from their lower limits, the unknowns are not negative.
+    target = dtrtrs(root, (score + information @ (start - low)) / scale, trans=1)[0]
+    result = low + nnls(root, target, maxiter=200)[0] / scale
+    if (over := result > high).any():
+        rest = ~over
+        score = (score - information[:, over] @ (high - start)[over])[rest]
+        result[over] = high[over]
+        result[rest] = _solve(information[rest][:, rest], score, start[rest], low[rest], high[rest])
     return result

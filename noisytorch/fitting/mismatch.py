@@ -9,9 +9,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from noisytorch.fitting.dark import dark_limits, fit_with_dark
+from noisytorch.fitting.dark import Shot, dark_limits, shot_evidence
 from noisytorch.fitting.likelihood import Likelihood
-from noisytorch.fitting.variances import Array, Variances
+from noisytorch.fitting.selection import fit_terms, without
+from noisytorch.fitting.terms import SHOT, Array
+from noisytorch.fitting.variances import Variances
 
 # In deviance: the loss up to which a fit stays plausible. Undoing the gains changes the channels,
 # which by itself moves the deviance by several units.
@@ -20,27 +22,42 @@ _PLAUSIBLE_WITHOUT_GAINS = 10
 
 
 def plausible_fits(
-    samples: Array, steps: Array, dark_known: bool, full_scale: float | None
-) -> list[Likelihood]:
-    """Return the preferred fit, then any others that the data do not rule out."""
-    plain = Variances(samples, steps)
-    if dark_known or not np.ptp(plain.signal):
-        fits = list(map(Likelihood, _candidates(samples, plain)))
-    else:
+    samples: Array, steps: Array, dark_known: bool, full_scale: float | None, shot: bool
+) -> tuple[list[Likelihood], Shot]:
+    """Return the preferred fit, then any others that the data do not rule out.
+
+    With them comes the evidence of shot noise that the fits lack for want of a dark level.
+    """
+    plain, limits = Variances(samples, steps), np.zeros(2)
+    if not dark_known and np.ptp(plain.signal):
         # Counted from the quietest level, the fit is the same whatever offset the readings share.
         quietest = plain.mean[plain.total.mean(1).argmin()].mean()
         samples, limits = samples - quietest, dark_limits(plain, full_scale) - quietest
-        fits = [fit_with_dark(v, limits) for v in _candidates(samples, Variances(samples, steps))]
+        plain = Variances(samples, steps)
+    fits = [fit_terms(variances, tuple(limits), shot) for variances in _candidates(samples, plain)]
+    evidence = Shot.ABSENT if dark_known else shot_evidence(min(fits, key=_deviance))
+    if not dark_known:
+        fits = [without(fit, [SHOT]) for fit in fits]
 
-    preferred = min(fits, key=lambda fit: fit.deviance + _PLAUSIBLE * (fit is not fits[0]))
-    least = min(fit.deviance for fit in fits)
+    losses = list(map(_deviance, fits))
+    preferred = int(np.argmin([loss + _PLAUSIBLE * bool(at) for at, loss in enumerate(losses)]))
     slack = [_PLAUSIBLE, _PLAUSIBLE, _PLAUSIBLE_WITHOUT_GAINS]
     others = [
         fit
-        for fit, allowed in zip(fits, slack, strict=False)
-        if fit is not preferred and fit.deviance <= least + allowed
+        for at, fit in enumerate(fits)
+        if at != preferred and losses[at] <= min(losses) + slack[at]
     ]
-    return [preferred, *others]
+    return [fits[preferred], *others], evidence
+
+
+def _deviance(fit: Likelihood) -> float:
+    """Return that of each neuron's loudness, which does not depend on a fit's rows and bands."""
+    spectra, variances = fit.spectra, fit.variances
+    ratios = (spectra.power + variances.floor) / (
+        spectra.expected_power(fit.best) + variances.floor
+    )
+    ratio = np.average(ratios, -1, spectra.bands.counts)
+    return float((variances.repeats - 1) * (variances.share * (ratio - 1 - np.log(ratio))).sum())
 
 
 def _candidates(samples: Array, variances: Variances) -> Iterator[Variances]:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from noisytorch.fitting.variances import Array
+from noisytorch.fitting.terms import Array
 
 _MOST_REPEATS = 256
 # In steps. Readings that were scaled and written with few digits lie only near the lattice.
@@ -22,3 +22,12 @@ def rounding_steps(samples: Array) -> Array:
     constant = np.isinf(steps)
     steps[constant] = 0 if constant.all() else np.median(steps[~constant])
     return steps
+
+
+def are_photons(steps: Array, shot: float, within: float) -> bool:
+    """Say whether the steps are single photons, whose counts are whole without any rounding.
+
+    `shot` is the variance of shot noise at a signal of 1, which is also the signal of one photon.
+    It must lie `within` a factor of the steps.
+    """
+    return bool(shot / within < np.median(steps) < shot * within)

@@ -154,6 +154,7 @@ class NoiseLaw(ErrorModel):
     _SHORT_CUTS = (
         *("scaled", "is_zero", "needs_full_scale", "gaussian_levels", "spreads"),
         *("asks", "neuron_values", "is_affine", "typical", "light", "with_light"),
+        "light_within",
     )
 
     def apply(self, signal: Tensor, draw: Draw) -> Tensor:
@@ -201,6 +202,10 @@ class NoiseLaw(ErrorModel):
     def light(self) -> float:
         """The photons that the law counts at a signal of 1."""
         return 0.0
+
+    def light_within(self, full_scale: float | None) -> float:
+        """Return `light` at a site with this full scale, on which a relative count depends."""
+        return self.light
 
     def with_light(self, factor: float) -> "NoiseLaw":
         """Return the law with `factor` times the photons."""
@@ -350,6 +355,9 @@ class LawSum(NoiseLaw):
     @property
     def light(self) -> float:
         return self.first.light + self.second.light
+
+    def light_within(self, full_scale: float | None) -> float:
+        return self.first.light_within(full_scale) + self.second.light_within(full_scale)
 
     def with_light(self, factor: float) -> NoiseLaw:
         return self.first.with_light(factor) + self.second.with_light(factor)

@@ -61,7 +61,7 @@ def test_a_dark_level_is_no_signal(dark):
 
 def test_a_lowest_level_above_zero_is_no_dark_level():
     samples = measure(PAPER, repeats=1000, levels=[0.2, 0.5, 0.8, 1])
-    known = fit_noise(samples, dark=0)
+    known = fit_noise(samples, dark=0, shot=False)
     assert known.intervals["additive"] == pytest.approx((0.014, 0.014), rel=0.05)
     fit = fit_noise(samples)
     assert covers(fit, PAPER)
@@ -166,6 +166,7 @@ def with_reading(value):
         (np.ones((20, 3, 3)), {"dark": math.nan}, "dark must be finite"),
         (np.ones((20, 3, 3)), {"dark": [0, 1, 2]}, "dark must be a single number"),
         (np.ones((20, 3, 3)), {"confidence": 95}, "between 0 and 1"),
+        (np.ones((20, 3, 3)), {"shot": 500}, "shot must be"),
     ],
 )
 def test_bad_input(samples, options, message):

@@ -24,6 +24,10 @@ DEPARTURES = {
         lambda n: SIGNAL + lfilter([0.02], [1, -0.9, 0.5], n, axis=0),
         "Successive repeats",
     ),
+    "hum": (
+        lambda n: SIGNAL + 0.02 * n + 0.01 * np.sin(np.arange(len(n)))[:, None, None],
+        "Successive repeats",
+    ),
     "outliers": (lambda n: SIGNAL + 0.02 * n * np.where(abs(n) > 3, 3, 1), "kurtosis"),
     "a loud neuron": (lambda n: SIGNAL + 0.02 * n * np.r_[3, np.ones(15)], "louder"),
     "a dead neuron": (lambda n: (SIGNAL + 0.02 * n) * np.r_[np.ones(15), 0], "neuron 15"),
@@ -38,6 +42,12 @@ def test_a_departure_from_the_model_is_named(name):
         fit = fit_noise(make(np.random.default_rng(0).normal(size=SHAPE)))
     assert any(message in sentence for sentence in fit.misfits)
     assert message in str(fit)
+    law = fit.law(force=True)
+    if name == "outliers":  # They leave the variance right.
+        assert fit.law() == law
+    else:
+        with pytest.raises(ValueError, match=f"{message}.*force=True"):
+            fit.law()
 
 
 def test_a_departure_too_small_to_matter_is_not():

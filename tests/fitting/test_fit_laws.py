@@ -34,11 +34,10 @@ def test_the_intervals_cover_the_correlation_time_and_the_levels(time):
     assert "correlation_time" in str(fits[0])
 
 
-def test_memory_that_no_one_time_explains_is_still_a_misfit():
-    rng = np.random.default_rng(0)
-    samples = readings(rng, 30, 2000) + 0.02 * rng.normal(size=(2000, 5, 8))
-    with pytest.warns(UserWarning, match="no one time constant"):
-        assert nt.fit_noise(samples, dark=0).noise.correlation_time == 0
+def test_one_time_for_all_kinds_is_one_noise():
+    fit = nt.fit_noise(readings(np.random.default_rng(0), 8, 2000), dark=0)
+    assert fit.law() == fit.mismatch + fit.noise
+    assert {term.correlation_time for term in fit.terms} == {fit.noise.correlation_time}
 
 
 @pytest.mark.parametrize("is_after", [False, True])
@@ -63,5 +62,6 @@ def test_neurons_with_different_signals_show_no_gains():
     rng = np.random.default_rng(0)
     fit = nt.fit_noise(LEVELS + rng.random((5, 20)) + 0.02 * rng.normal(size=(100, 5, 20)), dark=0)
     assert fit.mismatch is None
+    assert fit.law() == fit.noise
     with pytest.raises(ValueError, match="same signal"):
-        fit.law()
+        fit.law("one")

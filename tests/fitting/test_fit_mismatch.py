@@ -31,7 +31,8 @@ def test_a_dark_level_too_small_to_prove_is_in_the_intervals():
 @pytest.mark.parametrize("mismatch", [{}, {"before": 0.05}, {"after": 0.05}])
 @pytest.mark.parametrize(("settings", "dark"), [([0, 1], 0), (np.linspace(0.1, 1, 5), None)])
 def test_no_dark_level_costs_no_warning_and_little_precision(settings, dark, mismatch):
-    fit = fit_noise(measure(FAINT, repeats=2000, levels=settings, **mismatch), dark=dark)
+    samples = measure(FAINT, repeats=2000, levels=settings, **mismatch)
+    fit = fit_noise(samples, dark=dark, shot=len(settings) > 2)
     assert covers(fit, FAINT)
     assert levels(fit.noise) == pytest.approx(levels(FAINT), rel=0.045)
     for kind in KINDS:
@@ -48,6 +49,6 @@ def test_a_dark_level_does_not_matter_to_additive_noise(dark):
 @pytest.mark.parametrize("dark", [-0.3, 1000])
 def test_a_known_dark_level_is_taken_out(dark):
     samples = measure(FAINT, repeats=2000, levels=[0.3, 1]) + dark
-    fit = fit_noise(samples, full_scale=1, dark=dark)
+    fit = fit_noise(samples, full_scale=1, dark=dark, shot=False)
     assert covers(fit, FAINT)
     assert fit.intervals["multiplicative"] == pytest.approx((0.03, 0.03), rel=0.03)

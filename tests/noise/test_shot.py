@@ -134,3 +134,17 @@ def test_photons_must_be_positive(photons):
 def test_a_field_must_be_detected_first():
     with pytest.raises(TypeError, match="after the detection"):
         nt.NeuronNoise(nt.ShotNoise(1))(torch.ones(2, dtype=torch.complex64))
+
+
+def test_relative_photons_are_those_at_the_full_scale():
+    site = nt.NeuronNoise(nt.ShotNoise(400, relative=True))
+    x = torch.full((200, 100), 2.0)
+    with pytest.raises(RuntimeError, match="calibrate"):
+        site(x)
+    site.range = nt.Range(8.0)
+    assert_std(site(x).flatten(), (2 * 8 / 400) ** 0.5)
+    assert nt.predict_snr(site, x[:1]).std.mean() == pytest.approx(0.2, rel=0.02)
+    assert nt.cost(site, x).photons == pytest.approx(100 * x.numel())
+    tiles = nt.Crossbar(noise=nt.ShotNoise(400, relative=True))
+    with pytest.raises(ValueError, match="for each MAC"):
+        nt.deploy(nn.Linear(100, 4), tiles, x)(x)

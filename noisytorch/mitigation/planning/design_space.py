@@ -177,4 +177,4 @@ def _energy(slot: Slot, usage: Usage, prices: Prices) -> float:
     """Return the joules of one copy of a site's neurons, with their light."""
     use = usage.uses[slot]
     assert isinstance(use, SiteActivity)
-    return prices.neuron * use.values + prices.photon * slot.source.noise.light * use.light
+    return prices.neuron * use.values + prices.photon * use.site.light * use.light

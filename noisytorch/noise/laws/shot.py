@@ -1,12 +1,13 @@
 """The noise of counting photons."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
-from noisytorch._checks import as_float, check_level
+from noisytorch._checks import as_float, check_flag, check_level
+from noisytorch._display import without_defaults
 from noisytorch.noise.error_model import safe_root
 from noisytorch.noise.law import Draw, FullScale, NoiseLaw, Spread, TileView
 from noisytorch.noise.laws.counting import counted
@@ -14,7 +15,7 @@ from noisytorch.noise.laws.counting import counted
 _DIMMEST = 0.5  # Photons, below which the gradient takes the noise's size as constant.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class ShotNoise(NoiseLaw):
     """A detector emits its Poisson count of photons, divided by `photons`.
 
@@ -26,14 +27,16 @@ class ShotNoise(NoiseLaw):
     Attributes:
         photons: The mean count at a signal of 1. On a tile, that is for one MAC of a full-scale
             input and weight.
+        relative: Read `photons` as the count at the site's full scale, which `calibrate` sets.
     """
 
     photons: float
+    relative: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         if not (photons := as_float("photons", self.photons)) > 0:
             raise ValueError(f"photons must be above 0, but is {photons}.")
-        vars(self)["photons"] = photons
+        vars(self).update(photons=photons, relative=check_flag("relative", self.relative))
 
     def apply(self, signal: Tensor, draw: Draw) -> Tensor:
         if signal.is_complex():
@@ -43,6 +46,16 @@ class ShotNoise(NoiseLaw):
             )
         if self.is_zero:
             return signal
+        if not self.relative:
+            return self._detected(signal, draw)
+        if draw.on_tile:
+            raise ValueError(
+                "On a tile, photons are counted for each MAC and not for the full scale. Use "
+                "ShotNoise(photons) without relative=True."
+            )
+        return draw.full_scale * self._detected(signal / draw.full_scale, draw)
+
+    def _detected(self, signal: Tensor, draw: Draw) -> Tensor:
         mean, normals = signal.detach(), draw("shot")
         if draw.on_tile:
             light = draw.magnitude.maximum(signal.abs())
@@ -64,6 +77,7 @@ class ShotNoise(NoiseLaw):
         self, signal: Tensor, full_scale: FullScale, tile: TileView | None = None
     ) -> list[Spread]:
         light = signal.abs() if tile is None else tile.magnitude()
+        light = light * full_scale if self.relative and full_scale is not None else light
         return [Spread("shot", False, self.photons**-0.5, safe_root(light))]
 
     @property
@@ -74,6 +88,9 @@ class ShotNoise(NoiseLaw):
     def light(self) -> float:
         return 0.0 if self.is_zero else self.photons
 
+    def light_within(self, full_scale: float | None) -> float:
+        return self.light / full_scale if self.relative and full_scale else self.light
+
     def with_light(self, factor: float) -> "ShotNoise":
         return replace(self, photons=self.photons * factor)
 
@@ -81,3 +98,6 @@ class ShotNoise(NoiseLaw):
         """Return the detector whose std is `factor` times this one's."""
         square = check_level("factor", factor) ** 2
         return self.with_light(1 / square if square else math.inf)
+
+    def __repr__(self) -> str:
+        return without_defaults(self)

@@ -177,6 +177,11 @@ class NeuronNoise(Source):
         return not self.noise.is_zero
 
     @property
+    def light(self) -> float:
+        """The photons that it counts at a signal of 1."""
+        return self.noise.light_within(self.range.full_scale if self.range else None)
+
+    @property
     def idle(self) -> bool:
         """Whether the site would now change nothing, with nobody watching."""
         state = self.state.get()
@@ -361,7 +366,7 @@ class SiteActivity:
         more, conversions = state.redundancy, self.values * bool(state.bits)
         neurons = (self.values * more.copies + self.rows * (more.ghosts + more.pilots)) * site.noisy
         of_pilots = self.rows * more.pilots * abs(more.pilot_level or 0)
-        photons = (self.light * more.copies + of_pilots) * site.noise.light
+        photons = (self.light * more.copies + of_pilots) * site.light
         converter = prices.dac if site.is_converter else prices.adc
         energy = conversions * converter(state.bits) + neurons * prices.neuron
         energy += photons * prices.photon
