@@ -30,6 +30,7 @@ from .devices.weights import add_weight_noise as add_weight_noise
 from .dynamics import BistableNetwork as BistableNetwork
 from .dynamics import CMOSTanhParams as CMOSTanhParams
 from .fitting.fit import fit_noise as fit_noise
+from .fitting.intervals import NoiseTerm as NoiseTerm
 from .fitting.result import NoiseFit as NoiseFit
 from .mitigation.planning.plan import MitigationPlan as MitigationPlan
 from .mitigation.planning.planner import plan_mitigation as plan_mitigation

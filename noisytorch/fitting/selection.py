@@ -115,16 +115,17 @@ def pruned(fit: Likelihood) -> Likelihood:
 
 
 def with_one_time(fit: Likelihood) -> Array:
-    """Return the parameters, with one time for all terms but shot noise if that explains the data."""
+    """Return the parameters, with one time for all but shot noise if that explains the data."""
     from scipy.special import chdtri
 
     times = [time_of(slow) for slow in SLOW if fit.best[slow]]
     white = [term for term in WHITE[:SHOT] if fit.best[term]]
     if not times or not (freedom := len(times) - 1 + len(white)):
         return fit.best
-    weights = [1 / (fit.variance((time,)) or 1) for time in times]
-    mean = float(np.average(fit.best[times], weights=weights))
-    tied, deviance = fit.minimise(fit.best, {(t,): mean for t in times} | {(w,): 0 for w in white})
+    slow = without(fit, white)
+    weights = [1 / (slow.variance((time,)) or 1) for time in times]
+    mean = float(np.average(slow.best[times], weights=weights))
+    tied, deviance = slow.minimise(slow.best, {(time,): mean for time in times})
     return tied if deviance < fit.deviance + chdtri(freedom, _CHANCE) else fit.best
 
 
