@@ -8,7 +8,7 @@ from torch import nn
 
 import noisytorch as nt
 from tests.architectures import Products, build
-from tests.models import Calls, mlp, tiny_pretrained
+from tests.models import Calls, mlp, seeded, tiny_pretrained
 from tests.statistics import assert_std
 
 ADDITIVE = nt.Noise(additive=0.1)
@@ -75,6 +75,14 @@ def test_a_resized_head_is_noisy(cells):
     found = Products(model, inputs)
     assert len(found.stored) == 9
     assert not (found.nonzero if cells else found.clean)
+
+
+def test_rows_that_are_drawn_from_the_old_ones_get_no_noise():
+    plain, inputs = tiny_pretrained("gpt2")
+    model = nt.add_noise(copy.deepcopy(plain), ADDITIVE)
+    rows = [seeded(each.resize_token_embeddings, 60).weight for each in (plain, model)]
+    assert torch.equal(*rows)
+    assert nt.audit(model, inputs).ok
 
 
 def test_adapters_are_noisy_when_only_a_part_of_the_model_is_called():

@@ -87,6 +87,11 @@ class Stored(NamedTuple):
     factors: tuple[StoredMatrix, ...] = ()
     join: Join | None = None
 
+    @property
+    def has_two_factors(self) -> bool:
+        """Whether it is a product of two different matrices, one of which may be a state."""
+        return bool(self.factors) and self.factors[0] != self.factors[1]
+
 
 def replay(path: Iterable[Step], whole: Tensor) -> Tensor:
     """Take the part that a `Stored` path describes from another version of its whole."""
@@ -328,6 +333,7 @@ def merged(labels: Sequence[Stored], depth: int) -> Stored:
     for label in labels:
         main = label.matrix if label.matrix.rank > main.rank else main
         depth, picked = min(depth, label.depth or depth), picked or label.is_picked
-        factors, join = factors or label.factors, join or label.join
+        factors = label.factors if label.has_two_factors else factors or label.factors
+        join = join or label.join
     join = join and join._replace(parts=())
     return Stored(main, depth, is_picked=picked, factors=factors, join=join)

@@ -197,14 +197,13 @@ class ProductWatcher(TorchFunctionMode):
         label = label.stored if isinstance(label, Modulated) else label
         stored = [label for label in labels if isinstance(label, Stored)]
         is_made = not product.is_layer and labels[1 - index] is not None  # As a weight may be.
-        is_raw = is_made and isinstance(label, Stored) and label.matrix.is_raw
-        if scores[0] != scores[1] and not is_raw:
+        if scores[0] != scores[1] and not (is_made and self._is_upkeep(label)):
             out = self._multiply(product, index, label)
         else:
             out = product.run(*product.factors)
             if is_made and label is not None and stored:
                 factors = tuple(label.matrix for label in stored)
-                is_open = min(scores) > 1 and not factors[0].is_raw and factors[0] != factors[1]
+                is_open = min(scores) > 1 and not factors[0].is_raw
                 made = merged(stored, self.call.depth)
                 self.origins.set(out, made._replace(factors=factors if is_open else ()))
             elif is_made and isinstance(label, str):
@@ -214,6 +213,16 @@ class ProductWatcher(TorchFunctionMode):
             self.latest = id(weight)
         self.note_neurons(out, product.neurons(index))
         return out
+
+    def _is_upkeep(self, label: Label) -> bool:
+        """Whether its product with a constant makes a weight, and is no work of the hardware.
+
+        A parametrization does so, and a method that draws new rows from the old ones' covariance.
+        """
+        if not isinstance(label, Stored):
+            return False
+        is_covariance = bool(label.factors) and not label.has_two_factors
+        return label.matrix.is_raw or (is_covariance and not self.call.is_in_forward())
 
     def _likeness(self, factor: Tensor, label: Label) -> int:
         """Return how much a factor looks like a weight, from 0 for a signal."""
@@ -301,7 +310,7 @@ class ProductWatcher(TorchFunctionMode):
         if weights and (is_memory or is_opaque(operation.function)):
             raise _not_followed(weights[0], name)
         for tensor, label in zip(inputs, labels, strict=True) if name in _MIXING else ():
-            if isinstance(label, Stored) and label.factors and tensor.ndim:
+            if isinstance(label, Stored) and label.has_two_factors and tensor.ndim:
                 raise _refusal(label.factors, _ONE_IS_A_SIGNAL)
 
     def _check_numpy(self, label: Label) -> None:
@@ -317,7 +326,7 @@ class ProductWatcher(TorchFunctionMode):
         """Complain if the outermost call has left a product, or the whole model, without noise."""
         call, labels = self.call, [self.origins.get(x) for x in _tensors([out]) if x.ndim]
         is_model = call.method == "forward" and root_of(call.module) is call.module
-        factors = [label.factors if isinstance(label, Stored) else () for label in labels]
+        factors = [s.factors if isinstance(s, Stored) and s.has_two_factors else () for s in labels]
         if factors and all(factors) and (is_model or factors[0][0].is_doubtful):
             raise _refusal(factors[0], _ONE_IS_A_SIGNAL)
         if is_model and is_first and all(s.source.dormant for s in slots(call.module)):
