@@ -5,13 +5,13 @@ import functools
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import FunctionType
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, Self, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn import functional as F
 from torch.nn.modules.conv import _ConvNd
@@ -20,10 +20,16 @@ from torch.utils import _python_dispatch, _pytree
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-_functorch: Any = torch._C._functorch
+if TYPE_CHECKING:
+    from torch._dynamo.comptime import ComptimeContext
+
+AutogradContext = Any  # The `ctx` of an autograd function, which takes any attribute.
+Function = TypeVar("Function", bound=Callable[..., object])
+P = ParamSpec("P")
+T = TypeVar("T")
+_functorch = torch._C._functorch
 _NOTED: list[tuple[int, int, bool]] = []
-_PLAIN_TYPES = Tensor, torch.nn.Parameter
+_PLAIN_TYPES = Tensor, nn.Parameter
 
 # Autograd numbers its nodes in order, which dates the pass that a checkpoint is replaying.
 running_node = torch._C._current_autograd_node
@@ -35,7 +41,7 @@ function_mode_at = torch._C._get_function_stack_at
 
 # After a graph break, the compiler takes up each function that is called. This sets what it calls
 # for that, or None, and returns the last.
-set_frame_compiler: Any = torch._C._dynamo.eval_frame.set_eval_frame
+set_frame_compiler = torch._C._dynamo.eval_frame.set_eval_frame
 
 # Code that works on raw memory must know who else is watching, and analyses must step aside.
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
@@ -74,7 +80,7 @@ def remove_function_mode(mode: TorchFunctionMode) -> int:
     return index
 
 
-def node_number(node: Any) -> int:
+def node_number(node: torch.autograd.graph.Node) -> int:
     """Return the number that autograd gave to a node."""
     return node._sequence_nr()
 
@@ -89,7 +95,7 @@ def backward_number() -> int:
     return torch._C._current_graph_task_id()
 
 
-def checkpoint_region() -> tuple[Any, bool]:
+def checkpoint_region() -> tuple[object, bool]:
     """Return a value that changes on entering an activation checkpoint of either kind."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return hooks and hooks[0], torch._C._is_fwd_grad_enabled()
@@ -123,15 +129,15 @@ def run_when_compiling(function: Function) -> Function:
     return function
 
 
-def eager_when_compiling(function: Function) -> Function:
+def eager_when_compiling(function: Callable[P, T]) -> Callable[P, T]:
     """Do `torch.compiler.disable`, without importing the compiler until it is in use."""
     disabled = torch._disable_dynamo(function)
 
     @functools.wraps(function)
-    def run(*args: Any, **kwargs: Any) -> Any:
+    def run(*args: P.args, **kwargs: P.kwargs) -> T:
         return (disabled if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
 
-    return run  # type: ignore[return-value]
+    return run
 
 
 def viewed(tensor: Tensor) -> Tensor:
@@ -176,8 +182,9 @@ def address(tensor: Tensor) -> tuple[int, int, bool]:
     return _noted_address()
 
 
-def _note_address(context: Any) -> None:
+def _note_address(context: "ComptimeContext") -> None:
     fake = context.get_local("tensor").as_fake()
+    assert isinstance(fake, Tensor)
     with without_function_modes():
         is_plain = fake.layout == torch.strided and has_storage(fake)
         if is_plain and type(offset := fake.storage_offset()) is int:
@@ -191,7 +198,7 @@ def _noted_address() -> tuple[int, int, bool]:
     return _NOTED.pop()
 
 
-def inner_tensors(tensor: Any) -> list[Tensor]:
+def inner_tensors(tensor: Tensor) -> list[Tensor]:
     """Return the tensors that a wrapper subclass, such as a quantised weight, is made of."""
     if not hasattr(tensor, "__tensor_flatten__"):
         return []
@@ -211,7 +218,7 @@ def largest(values: Tensor) -> float:
         return 0.0 if values.is_meta and type(values) is Tensor else float(values.amax())
 
 
-def _without_dispatch(function: Any) -> Callable[..., Any]:
+def _without_dispatch(function: Callable[P, T]) -> Callable[P, T]:
     scope = {**function.__globals__, "has_torch_function": lambda _: False}
     return FunctionType(function.__code__, scope, argdefs=function.__defaults__)
 
@@ -244,6 +251,12 @@ def takes_custom_operators() -> bool:
     return not (is_transforming and torch.is_grad_enabled()) and forward_ad._current_level < 0
 
 
+class VmapInfo(Protocol):
+    """What an operator's rule for `vmap` is told of it."""
+
+    batch_size: int
+
+
 class Vmap:
     """The `vmap` that is running, for an operation that handles its whole batch itself.
 
@@ -252,7 +265,7 @@ class Vmap:
         is_independent: Whether random numbers differ across the batch.
     """
 
-    def __init__(self, interpreter: Any) -> None:
+    def __init__(self, interpreter: "_functorch.CInterpreter") -> None:
         own = _functorch.CVmapInterpreterPtr(interpreter)
         self._level, self.size = own.level(), own.batchSize()
         self.is_independent = own.randomness() == _functorch.RandomnessType.Different
@@ -310,7 +323,7 @@ class DispatchMode(TorchDispatchMode):
         return False  # The default imports the compiler, which takes seconds.
 
 
-def schema_of(operation: Any) -> Any:
+def schema_of(operation: torch._ops.OpOverload) -> torch.FunctionSchema:
     """Return the name and the arguments of an aten operation."""
     return operation._schema
 
@@ -318,53 +331,55 @@ def schema_of(operation: Any) -> Any:
 # A module's own tables. The public iterators take microseconds, and give copies.
 
 
-def tensor_tables(module: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+def tensor_tables(
+    module: nn.Module,
+) -> tuple[Mapping[str, Tensor | None], Mapping[str, Tensor | None]]:
     """Return a module's parameters and its buffers."""
     return module._parameters, module._buffers
 
 
-def child_table(module: Any) -> dict[str, Any]:
+def child_table(module: nn.Module) -> dict[str, nn.Module | None]:
     """Return a module's children."""
     return module._modules
 
 
-def unsaved_buffers(module: Any) -> set[str]:
+def unsaved_buffers(module: nn.Module) -> set[str]:
     """Return the names of the buffers that `state_dict()` leaves out."""
     return module._non_persistent_buffers_set
 
 
-def pre_hooks(module: Any) -> dict[int, Any]:
+def pre_hooks(module: nn.Module) -> dict[int, Callable[..., object]]:
     """Return a module's forward pre-hooks. A handle to one does not survive pickling."""
     return module._forward_pre_hooks
 
 
-def has_hooks(module: Any) -> bool:
+def has_hooks(module: nn.Module) -> bool:
     """Whether a call of the module would run any hook of its own."""
     hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks
     return bool(hooks or module._backward_pre_hooks)
 
 
-def compiled_inside(module: Any) -> Any:
+def compiled_inside(module: nn.Module) -> nn.Module | None:
     """Return the model that `torch.compile` was given, or None if `module` is not its result."""
     return module._modules["_orig_mod"] if "_orig_mod" in module._modules else None  # noqa: SIM401
 
 
-def is_compiled(module: Any) -> bool:
+def is_compiled(module: nn.Module) -> bool:
     """Whether a call of the module enters compiled code."""
     return compiled_inside(module) is not None or module._compiled_call_impl is not None
 
 
-def has_packed_weights(module: Any) -> bool:
+def has_packed_weights(module: nn.Module) -> bool:
     """Whether the module is one of torch's quantised layers, which keep no weight tensor."""
     return hasattr(module, "_weight_bias") or hasattr(module, "_all_weight_values")
 
 
-class SharingModule(torch.nn.Module):
+class SharingModule(nn.Module):
     """Holds another module's own tables, so that it has the same names and checkpoints."""
 
-    wrapped: torch.nn.Module
+    wrapped: nn.Module
 
-    def __init__(self, model: torch.nn.Module) -> None:
+    def __init__(self, model: nn.Module) -> None:
         super().__init__()
         tables = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
         vars(self).update({table: vars(model)[table] for table in tables}, wrapped=model)
@@ -372,24 +387,30 @@ class SharingModule(torch.nn.Module):
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self.wrapped._load_from_state_dict(*args, **kwargs)
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
         self.wrapped._apply(*args, **kwargs)
         return self
 
 
-def convolve_as(layer: Any, output_size: Any, *tensors: Any) -> Tensor:
+def convolve_as(
+    layer: Convolution,
+    output_size: list[int] | None,
+    signal: Tensor,
+    kernel: Tensor,
+    bias: Tensor | None,
+) -> Tensor:
     """Run a convolution layer's own operation, padding included, on an input, kernel and bias."""
     if not layer.transposed:
-        return layer._conv_forward(*tensors)
+        return layer._conv_forward(signal, kernel, bias)
     rank, shape = len(layer.kernel_size), (layer.stride, layer.padding)
-    extra = layer._output_padding(
-        tensors[0], output_size, *shape, layer.kernel_size, rank, layer.dilation
+    extra = layer._output_padding(  # type: ignore[operator]
+        signal, output_size, *shape, layer.kernel_size, rank, layer.dilation
     )
     convolve = getattr(F, f"conv_transpose{rank}d")
-    return convolve(*tensors, *shape, extra, layer.groups, layer.dilation)
+    return convolve(signal, kernel, bias, *shape, extra, layer.groups, layer.dilation)
 
 
-def default_store() -> Any:
+def default_store() -> "torch.distributed.Store":
     """Return the key-value store of the default process group."""
     return torch.distributed.distributed_c10d._get_default_store()
 
@@ -404,10 +425,10 @@ def is_eager() -> bool:
     )
 
 
-_WRITES: "weakref.WeakKeyDictionary[Any, object]" = weakref.WeakKeyDictionary()
+_WRITES: "weakref.WeakKeyDictionary[torch.UntypedStorage, object]" = weakref.WeakKeyDictionary()
 
 
-def write_mark(tensor: Tensor) -> Any:
+def write_mark(tensor: Tensor) -> tuple[object, int]:
     """Return a value that differs after any write to the tensor's memory, without reading that.
 
     A fused optimiser step or an edit of `.data` leaves a tensor's version alone. But any write ends

@@ -8,16 +8,20 @@ from collections.abc import Iterable, Sequence
 from dataclasses import fields
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+    from tqdm import tqdm
 
 
-def progress_bar(label: str, total: int | None, unit: str = "pass") -> Any:
+def progress_bar(label: str, total: int | None, unit: str = "pass") -> "tqdm":
     """Return a bar that shows after two seconds of work, on a terminal or in a notebook."""
     # tqdm's own test draws on a logger that has no `isatty`, and not in a notebook without widgets.
     in_notebook = type(sys.stderr).__module__.startswith("ipykernel.")
     shown = in_notebook or getattr(sys.stderr, "isatty", bool)()
-    tqdm = import_module("tqdm.auto" if in_notebook and find_spec("ipywidgets") else "tqdm").tqdm
-    return tqdm(total=total, desc=label, unit=unit, delay=2, leave=False, disable=not shown)
+    bar = import_module("tqdm.auto" if in_notebook and find_spec("ipywidgets") else "tqdm").tqdm
+    return bar(total=total, desc=label, unit=unit, delay=2, leave=False, disable=not shown)
 
 
 def listing(names: Iterable[str], most: int = 12) -> str:
@@ -43,7 +47,7 @@ def with_prefix(value: float, unit: str = "") -> str:
     return f"{value / 1000**power:.3g} {'afpnµm kMGTP'[power + 6].strip()}{unit}".strip()
 
 
-def without_defaults(settings: Any) -> str:
+def without_defaults(settings: "DataclassInstance") -> str:
     """Write a dataclass as the call that makes it, with only the fields that were changed."""
     values = ((field, getattr(settings, field.name)) for field in fields(settings))
     parts = [f"{f.name}={v!r}" for f, v in values if repr(v) != repr(f.default)]

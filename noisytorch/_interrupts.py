@@ -12,12 +12,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType
-from typing import Any, TypeVar
+from typing import TypeVar, TypeVarTuple
 
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 T = TypeVar("T")
-Handler = Callable[[int, FrameType | None], Any]
+Ts = TypeVarTuple("Ts")
+Handler = Callable[[int, FrameType | None], object]
 
 _PATIENCE = 1.0  # Seconds that a press must have waited before another one forces it through.
 _UNSAFE = ("__enter__", "__exit__", "__del__")  # An exception here is lost, or leaves a mode on.
@@ -88,7 +89,7 @@ def stop_if_interrupted() -> None:
         _holds[-1].deliver()
 
 
-def call_users(function: Callable[..., T], *args: Any) -> T:
+def call_users(function: Callable[[*Ts], T], *args: *Ts) -> T:
     """Call a user's metric or loader, whose own code Ctrl-C stops at once."""
     stop_if_interrupted()
     return function(*args)

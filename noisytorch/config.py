@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Any
 
 from torch import nn
 
@@ -28,7 +27,7 @@ from noisytorch.convert.places import (
 )
 from noisytorch.convert.products.calls import history
 from noisytorch.convert.shapes import check_same_weights, clean_weights, weight_shapes
-from noisytorch.convert.slots import Slot, slots
+from noisytorch.convert.slots import Slot, of_kind, site_slots, slots
 from noisytorch.convert.wrapper import wrapper_changes, wrappers
 from noisytorch.devices.array import ChipArray
 from noisytorch.devices.boundless import CellArray
@@ -39,6 +38,7 @@ from noisytorch.devices.cells.reram import ReRAM
 from noisytorch.devices.cells.table import CellTable
 from noisytorch.devices.chips import chips_of, redrawing_module
 from noisytorch.devices.ranges.learning import learned_ranges, reuse_parameters
+from noisytorch.devices.tiles.array import TileArray
 from noisytorch.devices.tiles.storing import describe_tiles, load_tiles
 from noisytorch.noise.law_stage import Redundancy
 from noisytorch.noise.laws.gaussian import Noise
@@ -46,12 +46,13 @@ from noisytorch.noise.laws.mismatch import Mismatch
 from noisytorch.noise.laws.phase import PhaseNoise
 from noisytorch.noise.laws.shot import ShotNoise
 from noisytorch.noise.signal_range import Range
-from noisytorch.noise.storing import as_data, from_data
+from noisytorch.noise.storing import Data, Entry, as_data, from_data
 from noisytorch.sources.chip import Age, Chip
 from noisytorch.sources.hooks import redraw_in_training
 from noisytorch.sources.learned import log_factors
 from noisytorch.sources.site.neuron_noise import NeuronNoise
 from noisytorch.sources.site.state import SiteState
+from noisytorch.sources.source import Source
 from noisytorch.sources.timeline import Block
 
 __all__ = ["load_noise_config", "noise_config"]
@@ -61,7 +62,7 @@ FORMAT_VERSION = 3
 _BUILT_IN = (Noise, Mismatch, PhaseNoise, ShotNoise, CellTable, PCM, ReRAM, WeightNoise)
 
 
-def noise_config(model: nn.Module) -> dict[str, Any]:
+def noise_config(model: nn.Module) -> dict[str, Data]:
     """Return the model's noise, calibration, mitigation and chip as a JSON-ready dict.
 
     `state_dict()` and `save_pretrained` hold none of these, so store this beside the weights.
@@ -98,11 +99,13 @@ def _torch_type(module: nn.Module) -> str:
     return next(bases).__name__.removeprefix("Lazy")
 
 
-def _describe(source: Any, chips: list[Chip]) -> dict[str, Any]:
-    if not isinstance(source, NeuronNoise):
-        own = describe_tiles(source) if source.is_tiled else {"cells": as_data(source.cells)}
+def _describe(source: Source, chips: list[Chip]) -> dict[str, Data]:
+    if isinstance(source, ChipArray):
+        tiles = describe_tiles(source) if isinstance(source, TileArray) else None
+        own = tiles or {"cells": as_data(source.cells)}
         own |= {"uses": {name: as_data(use) for name, use in source.uses.items()}}
         return own | {"chip": chips.index(source.chip), "streams": dict(source.streams)}
+    assert isinstance(source, NeuronNoise)
     start = source.state.get()
     state, learned = start.settled(), {}
     if start.learned is not None and start.range:  # With these, a run resumes to the last digit.
@@ -119,11 +122,11 @@ def _describe(source: Any, chips: list[Chip]) -> dict[str, Any]:
     }
 
 
-def _limits(state: SiteState) -> dict[str, Any]:
+def _limits(state: SiteState) -> dict[str, Data]:
     return {"range": state.range and asdict(state.range), "redundancy": asdict(state.redundancy)}
 
 
-def _describe_chip(chip: Chip, model: nn.Module) -> dict[str, Any]:
+def _describe_chip(chip: Chip, model: nn.Module) -> dict[str, Data]:
     key, age, held, chosen, _ = chip.state.get()
     # Many JSON readers would round a 62-bit key, so it is text.
     entry = {"key": str(int(key)), "age": age.seconds, "held": held, "chosen": chosen}
@@ -135,7 +138,7 @@ def _describe_chip(chip: Chip, model: nn.Module) -> dict[str, Any]:
     )
 
 
-def load_noise_config(model: Model, config: Mapping[str, Any]) -> Model:
+def load_noise_config(model: Model, config: Mapping[str, Data]) -> Model:
     """Give a model exactly the noise in `config`, in place of any it has, and return it.
 
     A config of format 1 does not say which weights were meant to be clean, so a warning names
@@ -157,7 +160,7 @@ def load_noise_config(model: Model, config: Mapping[str, Any]) -> Model:
             f"one has {version!r}. Use the dict from noise_config, or upgrade."
         )
     modules = dict(walk(model))
-    built_in = {s.host_name: s for s in slots(model) if s.place == BUILT_IN}
+    built_in = {s.host_name: s for s in site_slots(model) if s.place == BUILT_IN}
     try:
         if version == 1:
             config = _from_format_1(config)
@@ -180,11 +183,11 @@ def load_noise_config(model: Model, config: Mapping[str, Any]) -> Model:
     check_installable(model, new, built_in.values())
     trained = learned_ranges(slots(model))
     remove_noise(model)
-    for slot in loaded:
+    for slot in of_kind(NeuronNoise, loaded):
         if slot.place == BUILT_IN:
             site = built_in[slot.host_name].source
             site.neuron_dims, site.time_dim = slot.source.neuron_dims, slot.source.time_dim
-            site.state.assign(**slot.source.state.own._asdict())
+            site.state.set(slot.source.state.own)
     if new:
         install(model, new)
         roots: list[nn.Module] = [slot.host for slot in new if slot.place.endswith(LATE)]
@@ -208,7 +211,7 @@ def load_noise_config(model: Model, config: Mapping[str, Any]) -> Model:
     return model
 
 
-def _from_format_1(config: Mapping[str, Any]) -> dict[str, Any]:
+def _from_format_1(config: Entry) -> dict[str, Data]:
     """Its guesses of which layer feeds a site are dropped, since the data show that."""
     sources = [
         {"fixed_range": False, "planned_bits": None, "time_dim": None, **e}
@@ -230,7 +233,7 @@ def _check_clean(model: nn.Module, loaded: list[Slot], meant: list[str]) -> None
         )
 
 
-def _chip(entry: Mapping[str, Any]) -> Chip:
+def _chip(entry: Entry) -> Chip:
     chip = Chip(int(entry["key"]))
     held, chosen, chip.spent = (check_flag(k, entry[k]) for k in ("held", "chosen", "spent"))
     chip.state.assign(age=Age.of(check_level("age", entry["age"])), held=held, chosen=chosen)
@@ -239,9 +242,9 @@ def _chip(entry: Mapping[str, Any]) -> Chip:
 
 
 def _slot(
-    entry: Mapping[str, Any],
+    entry: Entry,
     modules: dict[str, nn.Module],
-    built_in: dict[str, Slot],
+    built_in: Mapping[str, Slot],
     chips: list[Chip],
     is_dormant: bool,
 ) -> Slot | None:
@@ -260,7 +263,7 @@ def _slot(
     return Slot(name, host, place, source)
 
 
-def _has_place(host: nn.Module, entry: Mapping[str, Any]) -> bool:
+def _has_place(host: nn.Module, entry: Entry) -> bool:
     kind, matrix = split_place(entry["place"])
     if matrix:
         return kind in (CONVERTER, WEIGHTS, AFTER) and matrix in (LATE, *loose_matrices(host))
@@ -272,7 +275,7 @@ def _has_place(host: nn.Module, entry: Mapping[str, Any]) -> bool:
     return kind in (CONVERTER, BEFORE, *places_after(host))
 
 
-def _array(entry: Mapping[str, Any], chips: list[Chip]) -> ChipArray:
+def _array(entry: Entry, chips: list[Chip]) -> ChipArray:
     chip = chips[entry["chip"]]
     streams = {matrix: int(stream) for matrix, stream in entry["streams"].items()}
     chip.streams = max([chip.streams, *(stream + 1 for stream in streams.values())])
@@ -287,7 +290,7 @@ def _array(entry: Mapping[str, Any], chips: list[Chip]) -> ChipArray:
     return array
 
 
-def _site(entry: Mapping[str, Any], chips: list[Chip]) -> NeuronNoise:
+def _site(entry: Entry, chips: list[Chip]) -> NeuronNoise:
     site = NeuronNoise(from_data(entry["noise"]), entry["neuron_dims"], time_dim=entry["time_dim"])
     if site.chip is not None:
         chip, stream = chips[entry["chip"][0]], int(entry["chip"][1])

@@ -14,7 +14,7 @@ from noisytorch.convert.places import AFTER, BEFORE, LATE, attached, place_at
 from noisytorch.convert.products.calls import history
 from noisytorch.convert.select import Selector, chosen_parts, flatten, select_modules
 from noisytorch.convert.sites import share_chip
-from noisytorch.convert.slots import Slot
+from noisytorch.convert.slots import SiteSlot, Slot
 from noisytorch.convert.wrapper import unwrapped
 from noisytorch.noise.law import NoiseLaw, check_noise
 from noisytorch.noise.laws.gaussian import Noise
@@ -85,7 +85,7 @@ def add_noise(
             places |= {(module, place): name for place in places_after(module)}
             if isinstance(module, nn.MultiheadAttention):
                 places[module.out_proj, AFTER] = join(name, "out_proj")
-    new = []
+    new: list[SiteSlot] = []
     for (module, place), name in (places | loose).items():
         if (module, place) in loose or not (module in excluded or isinstance(module, Source)):
             if dims is not None and isinstance(module, Convolution):  # Its signal's rank is known.
@@ -146,5 +146,5 @@ def remove_noise(model: Model) -> Model:
     uninstall_all(model)
     for _, site in walk(model):
         if isinstance(site, NeuronNoise):
-            site.state.assign(**SiteState(Noise())._asdict())
+            site.state.set(SiteState(Noise()))
     return model

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from noisytorch._compat import child_table, tensor_tables
 from noisytorch.convert.host import Host
 from noisytorch.convert.install import install, places_after, refuse
+from noisytorch.convert.layers.array import WeightArray, array_at
 from noisytorch.convert.layers.kinds import WEIGHT_LAYERS, walk
 from noisytorch.convert.layers.matrices import (
     hides_weights,
@@ -38,6 +38,7 @@ from noisytorch.convert.slots import Slot, slots
 from noisytorch.convert.wrapper import unwrapped
 from noisytorch.nn.linear import NoisyLinear
 from noisytorch.nn.recurrent import NoisyRNNCell
+from noisytorch.sources.site.neuron_noise import NeuronNoise
 from noisytorch.sources.source import Source
 
 _LOCK = threading.RLock()
@@ -99,8 +100,7 @@ class Coverage:
                 past, (parent, _, own) = history(module), name.rpartition(".")
                 table = child_table(self._named.get(parent, root))
                 past.root_id, past.seat = id(root), (table, own) if name else None
-        late = attached(root).get(place_at(WEIGHTS, LATE))
-        if late is not None:
+        if (late := array_at(root, place_at(WEIGHTS, LATE))) is not None:
             late.chip.end_steps_with(root)
 
     def _count(self) -> int:
@@ -198,7 +198,7 @@ def _is_excluded(root: nn.Module, kind: str, source: Source, name: str) -> bool:
     return any(f"{name}.".startswith(f"{outer}.") for outer in names)
 
 
-def _models(held: dict[str, Any], late: bool) -> dict[str, Any]:
+def _models(held: dict[str, Source], late: bool) -> dict[str, Source]:
     """Return one source of each kind, on which to model those of a new layer."""
     found = {}
     for place, source in reversed(held.items()):
@@ -208,14 +208,14 @@ def _models(held: dict[str, Any], late: bool) -> dict[str, Any]:
     return found
 
 
-def _modelled_on(model: Any, matrices: list[str], is_successor: bool) -> Any:
+def _modelled_on(model: Source, matrices: list[str], is_successor: bool) -> Source:
     source = model.fork()
-    if hasattr(source, "streams"):
-        kept = source.streams if is_successor else {}
-        source.streams = {m: kept[m] if m in kept else source.chip.new_stream() for m in matrices}
+    if isinstance(source, WeightArray):
+        own = source.streams if is_successor else {}
+        source.streams = {m: own[m] if m in own else source.chip.new_stream() for m in matrices}
         if not is_successor:
             source.forget()
-    elif not is_successor and source.state.own.range is not None:
+    elif isinstance(source, NeuronNoise) and not is_successor and source.state.own.range:
         bits = source.state.own.bits
         source.range = None
         source.calibrated(None, bits)
@@ -245,8 +245,8 @@ def _prepare(module: nn.Module, is_entrance: bool = True) -> bool:
         if past.has_own_forward or has_loose or (is_entrance and has_free_site):
             past.tried.discard("forward")
         tensors = dict(own_tensors(module))  # Pruning makes a weight anew, as a state is made.
-        kept = [n for n, x in tensors.items() if "." in n or not x.is_leaf]
-        past.doubtful |= {n for n in kept if not {f"{n}_orig", f"{n}_v"} & tensors.keys()}
+        computed = [n for n, x in tensors.items() if "." in n or not x.is_leaf]
+        past.doubtful |= {n for n in computed if not {f"{n}_orig", f"{n}_v"} & tensors.keys()}
     return has_free_site
 
 

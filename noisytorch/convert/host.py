@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,9 +16,11 @@ from noisytorch._compat import (
     tensor_tables,
     unrecorded,
 )
+from noisytorch.convert.layers.array import WeightArray
 from noisytorch.convert.layers.kinds import STEPPED, neuron_rank
 from noisytorch.convert.layers.matrices import is_matrix, matrices_in, stored_tensor
 from noisytorch.convert.layers.matrix import Matrix
+from noisytorch.convert.layers.tiled import LoadedMatrix
 from noisytorch.convert.places import AFTER, BEFORE, CONVERTER, WEIGHTS
 from noisytorch.convert.products.calls import CHANGED, NO_HISTORY, ROOTS, history
 from noisytorch.convert.products.watcher import active_watcher
@@ -30,7 +32,9 @@ from noisytorch.convert.products.watching import (
     watcher_for_read,
 )
 from noisytorch.sources.site.neuron_noise import NeuronNoise
+from noisytorch.sources.source import Source
 
+T = TypeVar("T")
 Args = tuple[Any, ...]  # Those of a user's call.
 Kwargs = dict[str, Any]
 
@@ -49,7 +53,7 @@ class HostKind(NamedTuple):
     plain: type[nn.Module]
     inputs: tuple[str, ...]
     is_layer: bool
-    on_chip: Callable[..., Any] | None
+    on_chip: Callable[..., object] | None
     is_one_product: bool
 
 
@@ -62,10 +66,10 @@ class Host(nn.Module):
     It adds few names, since the user's class may have any.
     """
 
-    _attached: dict[str, Any] = {}  # noqa: RUF012  (It is replaced, and never edited.)
+    _attached: dict[str, Source] = {}  # noqa: RUF012  (It is replaced, and never edited.)
     _noise_history = NO_HISTORY
     _host_kind: ClassVar[HostKind]
-    _plain_forward: ClassVar[Callable[..., Any]]
+    _plain_forward: ClassVar[Callable[..., object]]
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_new = _may_be_new(self, name, value)
@@ -99,10 +103,10 @@ class LayerHost(Host):
         parameters = tensor_tables(self)[0]
         return parameters[name] if name in parameters else getattr(self, name)
 
-    def _matrix(self, name: str, transposed: bool = False) -> Matrix:
+    def _matrix(self, name: str, transposed: bool = False) -> LoadedMatrix:
         weight = self._own(name).T if transposed else self._own(name)
-        if WEIGHTS in self._attached:
-            return self._attached[WEIGHTS].load(weight, name, self.training)
+        if isinstance(array := self._attached.get(WEIGHTS), WeightArray):
+            return array.load(weight, name, self.training)
         return Matrix(weight)
 
     def _times(self, name: str, signal: Tensor, bias: Tensor | None) -> Tensor:
@@ -148,11 +152,11 @@ def _cover_late_arrivals(root_id: int) -> bool:
 def enter_method(
     host: Host,
     method: str,
-    function: Callable[..., Any],
+    function: Callable[..., T],
     args: Args,
     kwargs: Kwargs,
     is_property: bool,
-) -> Any:
+) -> T:
     """Run any method but `forward`."""
     is_compiling, past = torch.compiler.is_compiling(), history(host)
     if host._host_kind.on_chip if is_compiling else RUNNING.is_in_layer:
@@ -162,12 +166,10 @@ def enter_method(
     return run_method(host, method, function, (host, *args), kwargs)
 
 
-def enter_forward(host: Host, args: Args, kwargs: Kwargs) -> Any:
+def enter_forward(host: Host, args: Args, kwargs: Kwargs) -> object:
     """Run `forward`, with the host's sources."""
-    past, kind = (
-        host._noise_history,
-        host._host_kind,
-    )  # The compiler would copy `__dict__` too soon.
+    # Through `history`, the compiler would copy `__dict__` too soon.
+    past, kind = host._noise_history, host._host_kind
     if torch.compiler.is_compiling():
         if past.is_entrance:
             _cover_late_arrivals(past.root_id)
@@ -230,7 +232,7 @@ def _forward(host: Any, args: Args, kwargs: Kwargs) -> Any:
     return out if signal is None else signal.copy_(out)
 
 
-def _subclass_forward(host: LayerHost, args: Args, kwargs: Kwargs) -> Any:
+def _subclass_forward(host: LayerHost, args: Args, kwargs: Kwargs) -> object:
     """Run the user's own `forward` of a known layer.
 
     A router returns its scores and what it has made of them, so its site must act on the product.
@@ -240,7 +242,7 @@ def _subclass_forward(host: LayerHost, args: Args, kwargs: Kwargs) -> Any:
     is_eager = not torch.compiler.is_compiling()
     run = functools.partial(host._plain_forward, *args, **kwargs)
 
-    def on_products() -> Any:
+    def on_products() -> object:
         out, watcher = run(), active_watcher()
         if is_eager and watcher is not None and id(host) not in watcher.multiplied:
             raise RuntimeError(
@@ -249,7 +251,7 @@ def _subclass_forward(host: LayerHost, args: Args, kwargs: Kwargs) -> Any:
             )
         return out
 
-    def attempt() -> Any:
+    def attempt() -> object:
         has_cells = WEIGHTS in held and not held[WEIGHTS].idle
         if has_cells or past.returns_several:
             return run_method(host, "forward", on_products, (), {}, is_deep=True)
@@ -276,6 +278,7 @@ def _subclass_forward(host: LayerHost, args: Args, kwargs: Kwargs) -> Any:
 
 def _site(host: Host, place: str) -> Callable[[Tensor], Tensor]:
     site = host._attached[place]
+    assert isinstance(site, NeuronNoise)
     if not function_mode_count() or (watcher := active_watcher()) is None:
         return site
 

@@ -11,13 +11,14 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from noisytorch.convert.host import Host, HostKind, LayerHost, enter_forward, enter_method
+from noisytorch.convert.layers.array import array_at
 from noisytorch.convert.layers.attention import OpenAttention
 from noisytorch.convert.layers.kinds import is_layer_class
 from noisytorch.convert.layers.matrices import layer_weights
 from noisytorch.convert.layers.on_chip import on_chip
 from noisytorch.convert.layers.recurrent.modules import SteppedGRU, SteppedLSTM, SteppedRNN
 from noisytorch.convert.layers.transformer import OpenDecoderLayer, OpenEncoder, OpenEncoderLayer
-from noisytorch.convert.places import LATE, WEIGHTS, attached, split_place
+from noisytorch.convert.places import LATE, attached, split_place
 from noisytorch.convert.products.calls import History
 from noisytorch.convert.products.watching import RUNNING, resumed, watcher_for_read
 from noisytorch.nn.linear import NoisyLinear
@@ -36,16 +37,18 @@ _SHARE_OUTPUTS = (nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention, NoisyLinear
 _LIBRARIES = ("torch.", "noisytorch.", "lightning.", "pytorch_lightning.", "builtins")
 _OPERATORS = ("__call__", "__getitem__", "__matmul__", "__rmatmul__")
 _MISSING = object()
+ModuleClass = Any  # mypy does not let `type[nn.Module]` be the key of a cache.
+Method = Callable[..., object]
 
 
 def replacement(base: type[nn.Module]) -> type[nn.Module] | None:
     """Return the class that opens up a torch layer of type `base`, if it needs one."""
-    return next((c for c in _REPLACEMENTS if issubclass(base, c.__bases__[0])), None)
+    return next((c for c in _REPLACEMENTS if issubclass(base, c.__bases__[-1])), None)
 
 
-def plain_class(module: nn.Module) -> Any:
+def plain_class(module: nn.Module) -> ModuleClass:
     """Return the module's class, without what we or `parametrize` have put on top."""
-    cls = parametrize.type_before_parametrizations(module)
+    cls: ModuleClass = parametrize.type_before_parametrizations(module)
     return cls._host_kind.plain if issubclass(cls, Host) else cls
 
 
@@ -65,7 +68,7 @@ def obstacle(module: nn.Module) -> str | None:
     return None
 
 
-def has_own_code(cls: Any) -> bool:
+def has_own_code(cls: ModuleClass) -> bool:
     """Whether the class has a method that is neither torch's nor ours."""
     return _is_own(cls.forward.__module__) or bool(_own_methods(cls))
 
@@ -75,7 +78,7 @@ def _is_own(python_module: str) -> bool:
 
 
 @functools.cache
-def _own_methods(cls: type) -> dict[str, Callable[..., Any] | property]:
+def _own_methods(cls: type) -> dict[str, Method | property]:
     """Return those and such properties, but for the ones that every module has."""
     members = {n: (c, value) for c in reversed(cls.__mro__) for n, value in vars(c).items()}
     return {
@@ -111,7 +114,7 @@ def _guard_matrices(module: nn.Module) -> None:
 def _guarded(name: str, is_weight: bool, default: object) -> property:
     """Return an attribute that behaves as any other, and has the code that reads it watched."""
 
-    def get(self: Any) -> Any:
+    def get(self: nn.Module) -> object:
         value = self.__dict__.get(name, default)
         value = self.__getattr__(name) if value is _MISSING else value
         if (watcher := watcher_for_read(self if is_weight else None)) is not None:
@@ -137,14 +140,14 @@ def unmark(module: nn.Module) -> None:
 def _set_class(module: nn.Module, old: type, new: type) -> None:
     """Swap one class for another, beneath any that `parametrize` or FSDP has put on top."""
 
-    def swapped(cls: type) -> Any:
+    def swapped(cls: type) -> type:
         if cls is old or not issubclass(cls, old):
             return new if cls is old else cls
         return type(cls.__name__, tuple(map(swapped, cls.__bases__)), dict(vars(cls)))
 
-    kept = _bound_methods(module)
+    bound = _bound_methods(module)
     module.__class__ = swapped(type(module))
-    vars(module).update({k: MethodType(getattr(type(module), n), module) for k, n in kept.items()})
+    vars(module).update({k: MethodType(getattr(type(module), n), module) for k, n in bound.items()})
 
 
 def _bound_methods(module: nn.Module) -> dict[str, str]:
@@ -157,7 +160,7 @@ def _bound_methods(module: nn.Module) -> dict[str, str]:
 
 
 @functools.cache
-def _marker(base: Any) -> Any:
+def _marker(base: ModuleClass) -> type[Host]:
     inner = replacement(base)
     own = [base] if inner is None else [inner] if issubclass(inner, base) else [base, inner]
     count = 3 if issubclass(base, nn.MultiheadAttention) else 1
@@ -186,8 +189,8 @@ def _marker(base: Any) -> Any:
     return marker
 
 
-def _forward_like(original: Callable[..., Any]) -> Callable[..., Any]:
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+def _forward_like(original: Method) -> Method:
+    def forward(self: nn.Module, *args: object, **kwargs: object) -> object:
         if isinstance(self, Host):
             return enter_forward(self, args, kwargs)
         # A checkpoint or another library has kept this method since the module was a host. If its
@@ -201,13 +204,11 @@ def _forward_like(original: Callable[..., Any]) -> Callable[..., Any]:
     return functools.wraps(original)(forward)
 
 
-def _watched(
-    name: str, original: Callable[..., Any], is_property: bool = False
-) -> Callable[..., Any]:
-    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _watched(name: str, original: Method, is_property: bool = False) -> Method:
+    def method(self: nn.Module, /, *args: object, **kwargs: object) -> object:
         # Within another call, what a property reads counts for that call.
-        is_plain = is_property and (torch.compiler.is_compiling() or RUNNING.call is not None)
-        if is_plain or not isinstance(self, Host):
+        is_within = is_property and (torch.compiler.is_compiling() or RUNNING.call is not None)
+        if is_within or not isinstance(self, Host):
             return original(self, *args, **kwargs)
         out = enter_method(self, name, original, args, kwargs, is_property)
         return resumed(self, name, out) if isinstance(out, GeneratorType) else out
@@ -221,14 +222,14 @@ def _set_state(module: Host, state: dict[str, Any]) -> None:
     _guard_matrices(module)  # Another process has a new class.
     if "_coverage" in state:
         state["_coverage"].link(module)
-    if WEIGHTS in attached(module):
-        attached(module)[WEIGHTS].chip.end_steps_with(module)
+    if (array := array_at(module)) is not None:
+        array.chip.end_steps_with(module)
 
 
-def _reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
+def _reduce(module: nn.Module, protocol: int) -> tuple[object, ...]:
     return _new_host, (plain_class(module),), module.__getstate__()
 
 
-def _new_host(base: Any) -> nn.Module:
+def _new_host(base: ModuleClass) -> nn.Module:
     marker = _marker(base)
     return marker.__new__(marker)

@@ -1,8 +1,9 @@
 """The places where a module can hold a source of noise."""
 
-from typing import Any
-
 from torch import nn
+
+from noisytorch.sources.site.neuron_noise import NeuronNoise
+from noisytorch.sources.source import Source
 
 CONVERTER, BEFORE, WEIGHTS, STEP, AFTER = "converter", "before", "weights", "step", "after"
 PROJECTIONS = ("q", "k", "v")  # Those within attention.
@@ -21,6 +22,12 @@ def split_place(place: str) -> tuple[str, str]:
     return kind, matrix
 
 
-def attached(module: nn.Module) -> dict[str, Any]:
+def attached(module: nn.Module) -> dict[str, Source]:
     """Return a module's sources by place. The table is replaced, and never edited."""
     return vars(module).get("_attached", {})
+
+
+def site_at(module: nn.Module, place: str) -> NeuronNoise | None:
+    """Return the site or the input converter in one of a module's places, if there is one."""
+    source = attached(module).get(place)
+    return source if isinstance(source, NeuronNoise) else None

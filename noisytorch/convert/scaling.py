@@ -1,16 +1,16 @@
 """Turn all of a model's noise up or down, or have it follow the peaks of its signals."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from dataclasses import dataclass
 
 from torch import nn
 
 from noisytorch._checks import check_level
 from noisytorch.convert.places import STEP
 from noisytorch.convert.sites import changed
-from noisytorch.convert.slots import Slot, slots
-from noisytorch.sources.source import Source
+from noisytorch.convert.slots import SiteSlot, site_slots, slots
+from noisytorch.sources.source import Settings, Source
 from noisytorch.sources.timeline import Block, Setting
 
 
@@ -31,12 +31,13 @@ def active_sources(model: nn.Module) -> list[Source]:
     return sources
 
 
-class Scaled(NamedTuple):
+@dataclass(frozen=True)
+class Scaled:
     """The change that `scaled_noise` makes."""
 
     factor: float
 
-    def __call__(self, state: Any) -> Any:
+    def __call__(self, state: Settings) -> Settings:
         return state._replace(scale=state.scale * self.factor)
 
 
@@ -65,12 +66,12 @@ def following_peaks(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def following(chosen: list[Slot]) -> Block:
+def following(chosen: Iterable[SiteSlot]) -> Block:
     """Return a block within which these sites follow their peaks."""
     return changed((slot.source for slot in chosen), Setting("follows_peak", True), shared=True)
 
 
-def following_slots(model: nn.Module) -> list[Slot]:
+def following_slots(model: nn.Module) -> list[SiteSlot]:
     """Return the sites whose noise follows the peak of a call. One time step shows no such peak."""
-    sites = [slot for slot in slots(model) if slot.is_site and slot.place != STEP]
+    sites = [slot for slot in site_slots(model) if slot.place != STEP]
     return [slot for slot in sites if slot.source.noise.needs_full_scale]

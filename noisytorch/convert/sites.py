@@ -1,7 +1,7 @@
 """Find, change and silence the sources of noise that a model has."""
 
 import copy
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -12,14 +12,14 @@ from noisytorch._display import listing
 from noisytorch.convert.layers.kinds import join, walk
 from noisytorch.convert.places import PROJECTIONS
 from noisytorch.convert.select import Selector, pick
-from noisytorch.convert.slots import Slot, slots
+from noisytorch.convert.slots import SiteSlot, Slot, site_slots, slots
 from noisytorch.convert.wrapper import wrapper_changes
 from noisytorch.noise.law import NoiseLaw, check_noise
 from noisytorch.sources.hooks import redraw_in_training, stop_redrawing
 from noisytorch.sources.site.neuron_noise import NeuronNoise, SiteCall
 from noisytorch.sources.site.state import SiteState
 from noisytorch.sources.source import Call, Interceptor, Recurred, Source
-from noisytorch.sources.timeline import Block, Change, Setting, Timeline
+from noisytorch.sources.timeline import Block, Change, Record, Setting, Timeline
 
 
 def noise_sites(model: nn.Module) -> dict[str, NeuronNoise]:
@@ -30,12 +30,12 @@ def noise_sites(model: nn.Module) -> dict[str, NeuronNoise]:
     which serves all its steps, layers and directions. The site of a matrix that belongs to no
     known layer has that matrix's name, and is listed once the matrix has multiplied a signal.
     """
-    sites = {s.name: s.source for s in slots(model) if s.is_site and not s.source.dormant}
-    names = {site.state: name for name, site in sites.items()}
+    sites = {s.name: s.source for s in site_slots(model) if not s.source.dormant}
+    names: dict[Timeline[Record], str] = {site.state: name for name, site in sites.items()}
     changes = [(names[state], change) for state, change in wrapper_changes(model) if state in names]
     for name, change in changes:
         sites[name] = copy.copy(sites[name])
-        sites[name].state = _Wrapped(sites[name].state, change)
+        sites[name].state = _Wrapped(sites[name].state, change)  # type: ignore[assignment]
     return sites
 
 
@@ -52,6 +52,9 @@ class _Wrapped:
     def get(self) -> SiteState:
         return self._change(self._state.get())
 
+    def set(self, own: SiteState) -> None:
+        self._state.set(own)
+
     def assign(self, **fields: Any) -> None:
         if "redundancy" in fields:  # Writing back what was read must not build the change in.
             shown, wanted = vars(self.get().redundancy), vars(fields["redundancy"])
@@ -60,9 +63,9 @@ class _Wrapped:
         self._state.assign(**fields)
 
 
-def select_sites(model: nn.Module, sites: "Selector | None") -> list[Slot]:
+def select_sites(model: nn.Module, sites: "Selector | None") -> list[SiteSlot]:
     """Return the chosen sites, dormant ones too, or all for None. It is an error if none is."""
-    every = {slot.name: slot for slot in slots(model) if slot.is_site}
+    every = {slot.name: slot for slot in site_slots(model)}
     if not every:
         raise ValueError("The model has no noise sites. Call add_noise(model, noise) first.")
     if sites is None:
@@ -84,7 +87,7 @@ def select_sites(model: nn.Module, sites: "Selector | None") -> list[Slot]:
     return [slot for name, slot in every.items() if name in names]
 
 
-def _by_name(selector: Any, every: dict[str, Slot]) -> Any:
+def _by_name(selector: Selector, every: Mapping[str, Slot]) -> Selector:
     """Selectors see a site's name and its layer, so stand a name in for a site itself."""
     if isinstance(selector, list | tuple | set | frozenset | dict | type({}.keys())):
         return [_by_name(part, every) for part in selector]

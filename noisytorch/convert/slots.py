@@ -1,8 +1,10 @@
 """Where each source of noise sits in a model."""
 
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Generic, NamedTuple, TypeGuard
 
 from torch import nn
+from typing_extensions import TypeVar  # That of `typing` takes no default before Python 3.13.
 
 from noisytorch.convert.layers.kinds import join, walk
 from noisytorch.convert.places import (
@@ -20,14 +22,16 @@ from noisytorch.nn.recurrent import NoisyRNNCell
 from noisytorch.sources.site.neuron_noise import NeuronNoise
 from noisytorch.sources.source import Source
 
+Kind = TypeVar("Kind", bound=Source, covariant=True, default=Source)
 
-class Slot(NamedTuple):
+
+class Slot(NamedTuple, Generic[Kind]):
     """Where a source sits. `host` holds it, or is the site itself if that stands alone."""
 
     host_name: str
     host: nn.Module
     place: str
-    source: Any
+    source: Kind
 
     @property
     def kind(self) -> str:
@@ -37,11 +41,7 @@ class Slot(NamedTuple):
     @property
     def name(self) -> str:
         """The name that users see."""
-        kind, matrix = split_place(self.place)
-        name = join(self.host_name, matrix) if matrix else self.host_name
-        if kind in (AFTER, STEP, WEIGHTS, BUILT_IN):
-            return name
-        return f"{name}:input" if kind in (BEFORE, CONVERTER) else join(name, kind)
+        return slot_name(self.host_name, self.place)
 
     @property
     def layer(self) -> str:
@@ -52,6 +52,18 @@ class Slot(NamedTuple):
     def is_site(self) -> bool:
         """Whether this is a site, rather than an input converter or a layer's weight errors."""
         return self.kind not in (CONVERTER, WEIGHTS)
+
+
+SiteSlot = Slot[NeuronNoise]  # That of a site, or of an input converter.
+
+
+def slot_name(host_name: str, place: str) -> str:
+    """Return the name that users see for a place of a module."""
+    kind, matrix = split_place(place)
+    name = join(host_name, matrix) if matrix else host_name
+    if kind in (AFTER, STEP, WEIGHTS, BUILT_IN):
+        return name
+    return f"{name}:input" if kind in (BEFORE, CONVERTER) else join(name, kind)
 
 
 def slots(model: nn.Module, *, update: bool = True) -> list[Slot]:
@@ -68,3 +80,17 @@ def slots(model: nn.Module, *, update: bool = True) -> list[Slot]:
         for place, source in places.items():
             found.setdefault(source, Slot(name, module, place, source))
     return list(found.values())
+
+
+def of_kind(kind: type[Kind], among: Iterable[Slot]) -> list[Slot[Kind]]:
+    """Return the slots whose source is of a class, such as `NeuronNoise` or `TileArray`."""
+
+    def holds(slot: Slot) -> TypeGuard[Slot[Kind]]:
+        return isinstance(slot.source, kind)
+
+    return list(filter(holds, among))
+
+
+def site_slots(model: nn.Module) -> list[SiteSlot]:
+    """Return the model's sites, dormant ones too, without its input converters."""
+    return [slot for slot in of_kind(NeuronNoise, slots(model)) if slot.is_site]

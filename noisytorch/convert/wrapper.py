@@ -6,7 +6,7 @@ from typing import Any, Self
 from torch import nn
 
 from noisytorch._compat import SharingModule, compiled_inside
-from noisytorch.sources.timeline import Change, Timeline
+from noisytorch.sources.timeline import Edit
 
 
 class Wrapper(SharingModule):
@@ -16,7 +16,7 @@ class Wrapper(SharingModule):
         super().__init__(model)
         self.training = model.training
 
-    def changes(self) -> list[tuple[Timeline[Any], Change]]:
+    def changes(self) -> list[Edit]:
         """Return the settings that the wrapper changes during a call, each with its change."""
         raise NotImplementedError
 
@@ -46,7 +46,7 @@ def wrappers(model: nn.Module) -> list[Wrapper]:
     return [wrapper for child in model.children() for wrapper in wrappers(child)]
 
 
-def wrapper_changes(model: nn.Module) -> list[tuple[Timeline[Any], Change]]:
+def wrapper_changes(model: nn.Module) -> list[Edit]:
     """Return what all of them change."""
     return [change for wrapper in wrappers(model) for change in wrapper.changes()]
 

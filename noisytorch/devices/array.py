@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Callable, Hashable
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from noisytorch._compat import (
+    AutogradContext,
     can_read,
     eager_apply,
     inner_tensors,
@@ -20,41 +21,45 @@ from noisytorch._compat import (
 from noisytorch._launcher import (
     kernels_on,
 )
-from noisytorch.convert.layers.layout import Use
+from noisytorch.convert.layers.array import WeightArray
 from noisytorch.devices.cells.model import CellModel
-from noisytorch.noise.tensors import as_pairs
+from noisytorch.noise.tensors import as_pairs, is_autocast
 from noisytorch.sources.chip import Chip, ChipDraws
 from noisytorch.sources.site.routes import SPLIT_LAYER
-from noisytorch.sources.source import Observer, Source
+from noisytorch.sources.source import Observer
 
 T = TypeVar("T")
 
 
-class ChipArray(Source):
-    """The base of the sources that hold a layer's matrices on a chip.
+class Cached(NamedTuple):
+    """A matrix as a chip holds it, and what it was made from.
 
     Attributes:
-        chip: The chip, which the layers of a model share.
-        streams: For each matrix by name, its place on the chip. Tied weights share one.
-        uses: For a matrix by name, how its use differs from that in a plain layer.
+        chip: Tells one chip, age and set of settings from another.
+        settings: The objects whose ids are in `chip`, so that no others get those ids.
+        weight: Tells the weight's values from any others.
     """
 
-    is_tiled = False
+    chip: tuple[object, ...] = ()
+    settings: tuple[object, ...] = ()
+    weight: tuple[object, ...] = ()
+    held: Any = None
+
+
+_NOTHING = Cached()
+
+
+class ChipArray(WeightArray):
+    """The base of boundless arrays and of tiles. It caches what their cells hold."""
 
     def __init__(self, chip: Chip, streams: dict[str, int]) -> None:
-        super().__init__()
-        self._chip, self.streams = chip, streams
-        self.uses: dict[str, Use] = {}
-        self._cache: dict[Any, tuple[Any, ...]] = {}
+        super().__init__(chip, streams)
+        self._cache: dict[Hashable, Cached] = {}
 
     @property
     def cells(self) -> CellModel | None:
         """The model of the cells, with any `scaled_noise`."""
         raise NotImplementedError
-
-    @property
-    def chip(self) -> Chip:
-        return self._chip
 
     def new_draws(self, observer: Observer, name: str, piece: Hashable = None) -> ChipDraws:
         """Return an observer's draws of a new chip, for one matrix. Tied weights share them."""
@@ -76,49 +81,43 @@ class ChipArray(Source):
 
     def fork(self) -> Self:
         twin = super().fork()
-        twin.uses, twin._cache = {}, {}
+        twin._cache = {}
         return twin
 
-    def forget(self) -> None:
-        """Drop whatever was calibrated for the matrices."""
-
-    def kept(
+    def cached(
         self,
         weight: Tensor,
-        name: Any,
-        settings: tuple[Any, ...],
+        name: Hashable,
+        settings: tuple[object, ...],
         training: bool,
         make: Callable[[], T],
     ) -> T:
         """Return `make()`, or its last result if the chip, settings and weight are the same."""
-        (key, age, *_, passing), may_keep = self.chip.state.get(), can_read(weight)
-        if not may_keep and torch.compiler.is_compiling():
+        (key, age, *_, short_lived), may_store = self.chip.state.get(), can_read(weight)
+        if not may_store and torch.compiler.is_compiling():
             return make()
         if weight.is_cpu:
-            if not (may_keep or all(map(is_in_cpu_memory, (weight, key)))):
+            if not (may_store or all(map(is_in_cpu_memory, (weight, key)))):
                 return make()
             chip = (key.item(), age.seconds, *map(id, settings))
         elif is_transformed(weight) or is_transformed(key):
             return make()
         else:
-            may_keep, settings = is_eager() and not is_selective_checkpoint(), (*settings, key)
-            chip = (passing, age.seconds, *map(id, settings))
-        last_chip, last_weight, made, _ = self._cache.get(name, (None,) * 4)
-        if chip != last_chip and training:  # Most such chips serve one call, so keep nothing yet.
-            self._cache[name] = chip, None, None, settings
+            may_store, settings = is_eager() and not is_selective_checkpoint(), (*settings, key)
+            chip = (short_lived, age.seconds, *map(id, settings))
+        is_same_chip = self._cache.get(name, _NOTHING).chip == chip
+        if training and not is_same_chip:  # Most such chips serve one call, so store nothing yet.
+            self._cache[name] = Cached(chip, settings)
             return make()
-        state = (
-            _fingerprint(weight),
-            weight.is_meta or torch.is_autocast_enabled(weight.device.type),
-        )
-        if made is None or (chip, state) != (last_chip, last_weight):
-            if not may_keep:
+        values = _fingerprint(weight)
+        if not is_same_chip or self._cache[name].weight != values:
+            if not may_store:
                 return make()
-            made = self._cache[name] = (None,) * 4  # The old one's memory can serve the new.
+            self._cache[name] = _NOTHING  # The old one's memory can serve the new.
             with torch.inference_mode(False):
-                made = make()
-            self._cache[name] = chip, state, made, settings  # It keeps their ids taken.
-        return made
+                self._cache[name] = stored = Cached(chip, settings, values, make())
+            return stored.held
+        return self._cache[name].held
 
     def with_gradient(self, weight: Tensor, values: Tensor, factor: Tensor | None = None) -> Tensor:
         """Return `values` with the gradient of `weight * factor`, which ends a training step."""
@@ -131,7 +130,7 @@ class ChipArray(Source):
             values.register_hook(self.chip.spend)
         return values
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**super().__getstate__(), "_cache": {}}
 
 
@@ -140,10 +139,10 @@ def _fingerprint(weight: Tensor) -> tuple[object, ...]:
 
     A fused optimiser step, or an edit of `.data` or of a NumPy view, leaves their version alone.
     """
-    shape, strides = weight.shape, weight.stride()
+    form = weight.shape, weight.stride(), weight.dtype, is_autocast(weight)
     if not weight.is_cpu:
-        return write_mark(weight), weight.storage_offset(), shape, strides, weight.dtype
-    return kernels_on(weight).checksum(weight), shape, strides, weight.dtype
+        return write_mark(weight), weight.storage_offset(), form
+    return kernels_on(weight).checksum(weight), form
 
 
 def real_values(weight: Tensor) -> Tensor:
@@ -169,12 +168,14 @@ class _StraightThrough(torch.autograd.Function):
     """Has the chip's values and the clean weight's gradient, at no pass over either."""
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, values: Tensor, factor: Any, chip: Chip) -> Tensor:
+    def forward(
+        ctx: AutogradContext, weight: Tensor, values: Tensor, factor: Tensor | None, chip: Chip
+    ) -> Tensor:
         ctx.factor, ctx.chip = factor, chip
         return values.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: AutogradContext, grad: Tensor) -> tuple[Tensor, None, None, None]:
         ctx.chip.spend()
         return grad if ctx.factor is None else grad * ctx.factor, None, None, None
 

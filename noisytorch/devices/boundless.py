@@ -2,14 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from noisytorch._compat import (
-    is_eager,
-)
+from noisytorch._compat import is_eager
 from noisytorch.convert.layers.layout import Layout
 from noisytorch.convert.layers.matrix import Matrix, Read
 from noisytorch.devices.array import ChipArray, real_values
@@ -18,7 +16,7 @@ from noisytorch.devices.cells.gaussian import WeightNoise
 from noisytorch.devices.cells.holding import matrix_of
 from noisytorch.devices.cells.model import CellModel
 from noisytorch.noise.stage import Context, ReadNoise, as_normals, run_stages
-from noisytorch.noise.tensors import as_pairs, check_resolved
+from noisytorch.noise.tensors import as_pairs, product_dtype
 from noisytorch.sources.chip import Age, Chip, ChipDraws
 from noisytorch.sources.prices import Prices
 from noisytorch.sources.source import Activity, Call, Cause, Interceptor, Observer
@@ -36,7 +34,11 @@ class CellState(NamedTuple):
     scale: float = 1.0
     silent: bool = False
     interceptor: Interceptor | None = None
-    scaled: Any = None
+    scaled: CellModel = _EXACT
+
+    def settled(self) -> "CellState":
+        """Cells have no range."""
+        return self
 
     def made_digital(self) -> "CellState":
         """Return the settings of an exact layer."""
@@ -63,17 +65,19 @@ class CellArray(ChipArray):
         return self.state.get().scaled
 
     @property
+    def needs_layout(self) -> bool:
+        return not self.cells.is_elementwise
+
+    @property
     def noisy(self) -> bool:
         return not self.cells.is_zero
 
     @property
     def idle(self) -> bool:
-        """Whether the cells would now change nothing, with nobody watching."""
         state = self.state.get()
         return state.silent or (state.interceptor is None and state.scaled.is_zero)
 
     def load(self, weight: Tensor, name: str, training: bool) -> Matrix:
-        """Return a matrix as the chip holds it. The gradient passes straight to `weight`."""
         state = self.state.get()
         if state.silent or (state.interceptor is None and state.scaled.is_zero):
             return Matrix(weight)
@@ -87,7 +91,7 @@ class CellArray(ChipArray):
         if training:
             self.chip.start_step()
         settings = self.cells, self.uses.get(name)
-        held = self.kept(weight, name, settings, training, lambda: self.stored(weight, name))
+        held = self.cached(weight, name, settings, training, lambda: self.stored(weight, name))
         return Matrix(self.with_gradient(weight, held.weight), held.reads)
 
     def layout(self, weight: Tensor, name: str) -> Layout:
@@ -108,20 +112,16 @@ class CellArray(ChipArray):
             return matrix_of(cells, weight.detach(), age.seconds, draws, layout)
         exact = weight.detach() if weight.dtype == torch.float64 else weight.detach().float()
         held = matrix_of(cells, exact, seconds, draws, layout)
-        narrow, device = weight.dtype, exact.device.type
-        if device != "meta" and torch.is_autocast_enabled(device) and narrow != torch.float64:
-            narrow = torch.get_autocast_dtype(device)
-        if narrow.itemsize < 4 and self.is_unchecked(narrow):
-            # The cells' own errors are judged, since a ramp must be able to start from nothing.
+
+        def unscaled_error() -> tuple[Tensor, Tensor]:  # A ramp must be able to start from nothing.
             full, reads, _ = matrix_of(self.state.get().cells, exact, seconds, draws, layout)
-            power = sum((spread**2 for _, spread in reads), (full - exact) ** 2)
-            if check_resolved(power.sqrt(), exact, narrow):
-                self.resolved = id(self.state.own), narrow
-        return (
-            held
-            if exact.dtype == weight.dtype
-            else held._replace(weight=held.weight.to(weight.dtype))
-        )
+            return sum((spread**2 for _, spread in reads), (full - exact) ** 2).sqrt(), exact
+
+        if (narrow := product_dtype(weight)).itemsize < 4:
+            self.check_precision(narrow, unscaled_error)
+        if exact.dtype == weight.dtype:
+            return held
+        return held._replace(weight=held.weight.to(weight.dtype))
 
     def __repr__(self) -> str:
         return repr(self.cells)

@@ -10,8 +10,7 @@ from noisytorch._checks import check_flag, check_level
 from noisytorch._compat import pre_hooks
 from noisytorch.convert.attach import Model
 from noisytorch.convert.layers.kinds import walk
-from noisytorch.convert.places import WEIGHTS
-from noisytorch.convert.slots import slots
+from noisytorch.convert.slots import of_kind, slots
 from noisytorch.devices.array import ChipArray
 from noisytorch.sources.chip import Age, Chip, common_key
 from noisytorch.sources.hooks import NewChipEachStep
@@ -31,7 +30,7 @@ def program(model: Model, *, hold: bool = True) -> Model:
     for chip in required_chips(model):
         chip.replace(common_key())
         age = Age.of(0.0) if hold else chip.state.own.age
-        chip.state.assign(age=age, held=hold, chosen=hold, passing=False)
+        chip.state.assign(age=age, held=hold, chosen=hold, short_lived=False)
     return model
 
 
@@ -44,13 +43,13 @@ def age(model: Model, seconds: float) -> Model:
     new = Age.of(check_level("seconds", seconds))
     check_age(model, new.seconds)
     for chip in required_chips(model):
-        chip.state.assign(age=new, held=True, passing=False)
+        chip.state.assign(age=new, held=True, short_lived=False)
     return model
 
 
 def cell_arrays(model: nn.Module) -> list[ChipArray]:
     """Return the weight errors of each layer that has them."""
-    return [slot.source for slot in slots(model) if slot.kind == WEIGHTS]
+    return [slot.source for slot in of_kind(ChipArray, slots(model))]
 
 
 def chips_of(model: nn.Module) -> list[Chip]:

@@ -11,12 +11,14 @@ from noisytorch.convert.attach import Model, attach
 from noisytorch.convert.install import uninstall, uninstall_all
 from noisytorch.convert.layers.kinds import join, walk
 from noisytorch.convert.layers.matrices import layer_weights, loose_matrices
-from noisytorch.convert.places import WEIGHTS
 from noisytorch.convert.select import Selector, chosen_parts, flatten
-from noisytorch.convert.slots import Slot, slots
+from noisytorch.convert.slots import Slot, of_kind, slots
+from noisytorch.devices.array import ChipArray
+from noisytorch.devices.chips import cell_arrays
 from noisytorch.devices.ranges.glitches import without_glitches
 from noisytorch.devices.tiles.array import TileArray
 from noisytorch.devices.tiles.crossbar import Crossbar
+from noisytorch.devices.tiles.mapping import Mapping
 from noisytorch.devices.tiles.matrix import MatrixOnTiles
 from noisytorch.devices.tiles.programming import Setup
 from noisytorch.devices.tiles.ranges import calibrated
@@ -66,7 +68,7 @@ def deploy(
             f"{crossbar!r}."
         )
     before = slots(model)
-    present = [slot for slot in before if slot.kind == WEIGHTS]
+    present = of_kind(ChipArray, before)
     chip = present[0].source.chip if present else Chip()
     earlier = {name for slot in present for name in slot.source.chip.excluded}
     excluded = _exclusions(model, layers, exclude, earlier)
@@ -85,12 +87,12 @@ def deploy(
     skipped = {module for name, module in walk(model) if name in excluded} | excluded
     streams, chip.streams = chip.streams, chip.streams if len(old) < len(present) else 0
     uninstall(old)
-    new: list[Slot] = []
+    new: list[Slot[TileArray]] = []
     try:
         found = array_slots(
             model, skipped, chip, lambda own: TileArray(crossbar, chip, own), is_chosen
         )
-        _inherit(found, old)
+        _inherit(found, of_kind(TileArray, old))
         attach(model, found)
         new = found
         _calibrate(model, new, crossbar, inputs, shared)
@@ -102,15 +104,15 @@ def deploy(
         raise
     chip.excluded = sorted(excluded)
     if present and len(old) == len(present):
-        chip.state.assign(**ChipState(common_key(), Age.of(0.0))._asdict())
+        chip.state.set(ChipState(common_key(), Age.of(0.0)))
     stop_redrawing(model, {slot.source.chip for slot in present})
-    redraw_in_training(model, [slot.source for slot in slots(model) if slot.kind == WEIGHTS])
+    redraw_in_training(model, cell_arrays(model))
     return model
 
 
-def tiled_slots(model: nn.Module) -> list[Slot]:
+def tiled_slots(model: nn.Module) -> list[Slot[TileArray]]:
     """Return the layers and matrices that have tiles. It is an error if there is none."""
-    if found := [slot for slot in slots(model) if isinstance(slot.source, TileArray)]:
+    if found := of_kind(TileArray, slots(model)):
         return found
     raise ValueError("The model is not on tiles. Call deploy(model, crossbar, batches) first.")
 
@@ -153,9 +155,9 @@ def _exclusions(
     return now | earlier
 
 
-def _inherit(new: list[Slot], old: list[Slot]) -> None:
+def _inherit(new: list[Slot[TileArray]], old: list[Slot[TileArray]]) -> None:
     """Carry the mappings over. Their ranges stand in until calibration."""
-    earlier = {(slot.host, slot.place): slot.source for slot in old if slot.source.is_tiled}
+    earlier = {(slot.host, slot.place): slot.source for slot in old}
     for _, host, place, array in new:
         if (host, place) in earlier:
             setups = earlier[host, place].state.own.setups
@@ -164,9 +166,13 @@ def _inherit(new: list[Slot], old: list[Slot]) -> None:
 
 
 def _calibrate(
-    model: nn.Module, new: list[Slot], crossbar: Crossbar, inputs: Iterable[Any], shared: bool
+    model: nn.Module,
+    new: list[Slot[TileArray]],
+    crossbar: Crossbar,
+    inputs: Iterable[Any],
+    shared: bool,
 ) -> None:
-    def mapping_of(matrix: MatrixOnTiles) -> Any:
+    def mapping_of(matrix: MatrixOnTiles) -> Mapping | None:
         return matrix.state.setups.get(matrix.key, Setup()).mapping
 
     def keeps_rows(matrix: MatrixOnTiles) -> bool:

@@ -8,12 +8,12 @@ from torch.nn import functional as F
 
 from noisytorch._display import listing
 from noisytorch.convert.layers.kinds import is_conv1d, join
-from noisytorch.convert.layers.layout import Use, note_layer
+from noisytorch.convert.layers.layout import Use
 from noisytorch.convert.layers.matrices import layer_weights, stored_tensor
 from noisytorch.convert.layers.pieces import Piece
-from noisytorch.convert.places import WEIGHTS
-from noisytorch.convert.slots import slots
-from noisytorch.devices.array import real_values
+from noisytorch.convert.slots import of_kind, slots
+from noisytorch.devices.array import ChipArray, real_values
+from noisytorch.devices.boundless import CellArray
 from noisytorch.devices.chips import NO_CHIP, cell_arrays
 from noisytorch.devices.tiles.array import TileArray
 from noisytorch.devices.tiles.mapping import centre_bias
@@ -41,24 +41,25 @@ def stored_weights(model: nn.Module) -> dict[str, Tensor]:
         raise ValueError(NO_CHIP)
     found: dict[str, Tensor] = {}
     computed, unloadable = [], []
-    arrays = [s for s in slots(model) if s.kind == WEIGHTS and not s.source.dormant]
+    arrays = [s for s in of_kind(ChipArray, slots(model)) if not s.source.dormant]
     for slot, name in [(s, name) for s in arrays for name in s.source.streams]:
         array, host, full_name = slot.source, slot.host, join(slot.host_name, name)
         use, turn = array.uses.get(name, Use()), Tensor.t if is_conv1d(host) else Tensor.detach
-        if array.is_tiled and array.state.get().digital:
+        tiles = array if isinstance(array, TileArray) else None
+        if tiles is not None and tiles.state.get().digital:
             continue
-        pieces = [piece for own, piece in array.used if own == name] if array.is_tiled else []
+        pieces = [] if tiles is None else [piece for own, piece in tiles.used if own == name]
         if use.is_computed or any(piece.origin for piece in pieces):
             computed.append(full_name)
             continue
         with torch.no_grad():
             listed = stored_tensor(host, name) if "." in name else None
             weight = turn(real_values(getattr(host, name) if listed is None else listed))
-            if not array.is_tiled:
-                note_layer(array, host)
+            if isinstance(array, CellArray):
+                array.note_layer(host)
                 found[full_name] = turn(array.load(weight, name, False).weight.clone())
-            elif pieces:
-                held, shifts = _on_tiles(array, name, weight, pieces)
+            elif tiles is not None and pieces:
+                held, shifts = _on_tiles(tiles, name, weight, pieces)
                 found[full_name] = turn(held)
                 if any(shift.any() for shift in shifts.values()):
                     own, is_there = _add_bias(found, slot.host_name, host, name, shifts)

@@ -1,6 +1,7 @@
 """Put a model's weights in imperfect cells."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 from torch import nn
 
@@ -9,12 +10,14 @@ from noisytorch.convert.attach import Model, attach, every_matrix
 from noisytorch.convert.layers.matrices import layer_weights
 from noisytorch.convert.places import LATE, WEIGHTS, split_place
 from noisytorch.convert.select import Selector, chosen_parts
-from noisytorch.convert.slots import Slot
+from noisytorch.convert.slots import Slot, slot_name
 from noisytorch.devices.array import ChipArray
 from noisytorch.devices.boundless import CellArray
 from noisytorch.devices.cells.model import CellModel, check_cells
 from noisytorch.sources.chip import Chip
 from noisytorch.sources.hooks import redraw_in_training
+
+Array = TypeVar("Array", bound=ChipArray)
 
 
 def add_weight_noise(
@@ -45,16 +48,16 @@ def array_slots(
     model: nn.Module,
     excluded: set[nn.Module | str],
     chip: Chip,
-    make: Callable[[dict[str, int]], ChipArray],
+    make: Callable[[dict[str, int]], Array],
     is_chosen: Callable[[nn.Module, str], bool] = lambda *_: True,
-) -> list[Slot]:
+) -> list[Slot[Array]]:
     """Return a new array for each chosen layer and matrix, made from their places on the chip."""
     layers, loose = every_matrix(model, WEIGHTS, excluded, set())
     streams: dict[object, int] = {}
     new = []
     for (module, place), name in ({(m, WEIGHTS): n for m, n in layers.items()} | loose).items():
         matrix, own = split_place(place)[1], {}
-        if not is_chosen(module, Slot(name, module, place, None).name):
+        if not is_chosen(module, slot_name(name, place)):
             continue
         for weight in [] if matrix == LATE else [matrix] if matrix else layer_weights(module):
             owner = tensor_tables(module)[0].get(weight, (module, weight))

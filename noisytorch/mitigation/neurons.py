@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from noisytorch.convert.layers.kinds import WEIGHT_LAYERS, walk
 from noisytorch.convert.places import AFTER, BUILT_IN, STEP
-from noisytorch.convert.slots import Slot
+from noisytorch.convert.slots import SiteSlot
 from noisytorch.devices.ranges.peaks import collect_peaks, robust_peak
 from noisytorch.nn.linear import NoisyLinear
 from noisytorch.running.inputs import Arguments
@@ -46,12 +46,12 @@ class NeuronCount(NamedTuple):
     peak: float
 
 
-def count_neurons(runner: Runner, arguments: Arguments) -> dict[Slot, NeuronCount]:
+def count_neurons(runner: Runner, arguments: Arguments) -> dict[SiteSlot, NeuronCount]:
     """Run the model once on ideal hardware, and describe each site that saw a signal."""
-    widths: dict[Slot, dict[nn.Module | None, int]] = defaultdict(dict)
+    widths: dict[SiteSlot, dict[nn.Module | None, int]] = defaultdict(dict)
     ran: list[nn.Module | None] = [None]  # The weight layers so far.
 
-    def note(slot: Slot, signal: Tensor) -> None:
+    def note(slot: SiteSlot, signal: Tensor) -> None:
         if not slot.is_site:
             return
         if signal.is_complex():
@@ -73,7 +73,7 @@ def count_neurons(runner: Runner, arguments: Arguments) -> dict[Slot, NeuronCoun
     return {slot: _count(slot, own, peaks[slot]) for slot, own in widths.items()}
 
 
-def _count(slot: Slot, widths: dict[nn.Module | None, int], peaks: Tensor) -> NeuronCount:
+def _count(slot: SiteSlot, widths: dict[nn.Module | None, int], peaks: Tensor) -> NeuronCount:
     # In a loop, an input site follows no layer at the first step and the last layer after it.
     sizes = [width for feeder, width in widths.items() if feeder is not None] or [widths[None]]
     if slot.place == STEP and isinstance(slot.host, nn.RNNBase):
@@ -85,20 +85,20 @@ def _count(slot: Slot, widths: dict[nn.Module | None, int], peaks: Tensor) -> Ne
     return NeuronCount(sum(sizes), len(sizes), -float(below.max()), float(above.max()), peak)
 
 
-def reach(slot: Slot, count: NeuronCount | None) -> tuple[float, float]:
+def reach(slot: SiteSlot, count: NeuronCount | None) -> tuple[float, float]:
     """Return the lowest and highest level that the site's neurons are known not to pass."""
     low, high = (count.low, count.high) if count else _activation_bounds(slot)
     limit = slot.source.range.full_scale if slot.source.range else math.inf
     return max(low, -limit), min(high, limit)
 
 
-def best_pilot_level(slot: Slot, count: NeuronCount | None) -> float:
+def best_pilot_level(slot: SiteSlot, count: NeuronCount | None) -> float:
     """Return the level furthest from 0, since there additive noise hides the gain least."""
     low, high = reach(slot, count)
     return max(low, min(count.peak, high)) if count else max(high, low, key=abs)
 
 
-def _activation_bounds(slot: Slot) -> tuple[float, float]:
+def _activation_bounds(slot: SiteSlot) -> tuple[float, float]:
     if slot.place not in (AFTER, STEP, BUILT_IN):
         return _UNBOUNDED
     neuron = slot.host.activation if isinstance(slot.host, NoisyLinear) else slot.host

@@ -14,6 +14,7 @@ from noisytorch.convert.sites import noiseless
 from noisytorch.convert.slots import Slot
 from noisytorch.devices.deploy import tiled_slots
 from noisytorch.devices.ranges.glitches import without_glitches
+from noisytorch.devices.tiles.array import TileArray
 from noisytorch.devices.tiles.crossbar import Crossbar
 from noisytorch.devices.tiles.mapping import Mapping
 from noisytorch.devices.tiles.programming import Setup
@@ -37,7 +38,7 @@ from noisytorch.task.scoring import numbered_draw
 _PRIOR_ROWS = 4  # Each input's variance is drawn towards the typical one, as by this many rows.
 _CHECKED_CELLS, _MOST_CHIPS = 2**22, 16  # A small model is checked on several chips.
 
-Setups = dict[Slot, dict[Key, Setup]]
+Setups = dict[Slot[TileArray], dict[Key, Setup]]
 
 
 @holding_interrupts()

@@ -7,7 +7,7 @@ from noisytorch._interrupts import holding_interrupts
 from noisytorch.convert.attach import Model
 from noisytorch.convert.select import Selector
 from noisytorch.convert.sites import select_sites
-from noisytorch.convert.slots import Slot
+from noisytorch.convert.slots import SiteSlot
 from noisytorch.mitigation.neurons import NeuronCount, best_pilot_level, count_neurons, reach
 from noisytorch.noise.law_stage import Redundancy
 from noisytorch.running.inputs import as_arguments
@@ -50,7 +50,7 @@ def mitigate(
             `inputs`, the calibration or the activation. The model is then unchanged.
     """
     chosen = select_sites(model, sites)
-    levels: dict[Slot, float | None] = dict.fromkeys(chosen)
+    levels: dict[SiteSlot, float | None] = dict.fromkeys(chosen)
     if check_count("pilots", pilots, 0):
         wanted = None if pilot_level is None else check_number("pilot_level", pilot_level)
         seen = None
@@ -76,7 +76,7 @@ def mitigate(
     return model
 
 
-def _pilot_level(slot: Slot, wanted: float | None, count: NeuronCount | None) -> float:
+def _pilot_level(slot: SiteSlot, wanted: float | None, count: NeuronCount | None) -> float:
     if wanted is not None:
         low, high = reach(slot, count)
         if not low * (1 + _ROUNDING) <= wanted <= high * (1 + _ROUNDING):

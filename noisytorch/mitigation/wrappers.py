@@ -1,5 +1,6 @@
 """The two strategies of Semenova et al. (section VII), as wrappers around any model."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,7 +22,7 @@ from noisytorch.noise.law_stage import Redundancy
 from noisytorch.noise.laws.gaussian import Noise
 from noisytorch.running.inputs import Arguments, as_arguments
 from noisytorch.sources.site.state import SiteState
-from noisytorch.sources.timeline import Block, Change, Timeline
+from noisytorch.sources.timeline import Block, Change, Edit
 
 
 class _SiteWrapper(Wrapper):
@@ -30,7 +31,7 @@ class _SiteWrapper(Wrapper):
     def __init__(self, model: nn.Module, site: "Selector | None", inputs: Any) -> None:
         chosen = select_sites(model, site)
         super().__init__(model)
-        self._slots: list[Slot] = []
+        self._slots: Sequence[Slot] = []
         self._edits: list[tuple[Slot, Change]] = []
         if site is not None:
             chosen = [slot for slot in chosen if not slot.source.dormant] or chosen
@@ -49,7 +50,7 @@ class _SiteWrapper(Wrapper):
     def _edit(self, slot: Slot) -> list[tuple[Slot, Change]]:
         raise NotImplementedError
 
-    def _settle(self, chosen: list[Slot]) -> None:
+    def _settle(self, chosen: Sequence[Slot]) -> None:
         self._slots, self._edits = chosen, [edit for slot in chosen for edit in self._edit(slot)]
 
     def _settle_by_running(self, arguments: Arguments) -> None:
@@ -65,11 +66,11 @@ class _SiteWrapper(Wrapper):
         """The last of `sites`, or None."""
         return self._slots[-1].name if self._slots else None
 
-    def changes(self) -> list[tuple[Timeline[Any], Change]]:
-        found = []
-        for (_, host, place, source), change in self._edits:
-            if place != BUILT_IN:  # It is looked up afresh, as a config replaces sources.
-                source = attached(host).get(place)
+    def changes(self) -> list[Edit]:
+        found: list[Edit] = []
+        for (_, host, place, built_in), change in self._edits:
+            # An attached source is looked up afresh, as a config replaces those.
+            source = built_in if place == BUILT_IN else attached(host).get(place)
             if source is not None:
                 found.append((source.state, change))
         return found
@@ -217,8 +218,8 @@ class NoiselessReadout(_SiteWrapper):
             )
         return [
             (slot, _without_range),
-            (slot._replace(place=place_at(CONVERTER, matrix), source=None), _without_range),
-            (slot._replace(place=place_at(WEIGHTS, matrix), source=None), _made_digital),
+            (slot._replace(place=place_at(CONVERTER, matrix)), _without_range),
+            (slot._replace(place=place_at(WEIGHTS, matrix)), _made_digital),
         ]
 
     def extra_repr(self) -> str:

@@ -5,13 +5,12 @@ import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from noisytorch._compat import can_read, is_eager, is_in_cpu_memory
+from noisytorch._compat import VmapInfo, can_read, is_eager, is_in_cpu_memory
 from noisytorch._launcher import (
     define_operator,
     kernels_on,
@@ -60,7 +59,7 @@ def normals(
         draws = portable_normals(number, stream, math.prod(size), like.device).view(size)
     else:
         is_direct = can_read(key) or (not like.is_cpu and is_eager() and is_in_cpu_memory(key))
-        make: Any = _normals if is_direct else torch.ops.noisytorch.normals
+        make = _normals if is_direct else torch.ops.noisytorch.normals
         draws = make(key, stream, size, like.device)
     return draws if draws.dtype == like.dtype else draws.to(like.dtype)
 
@@ -103,12 +102,12 @@ def _generator(device: torch.device) -> torch.Generator:
     return torch.Generator(device)
 
 
-def fresh(kind: Any, size: Sequence[int], like: Tensor) -> Tensor:
+def fresh(kind: str, size: Sequence[int], like: Tensor) -> Tensor:
     """Do the same as a `White`."""
     return fresh_normals(size, like)
 
 
-def _normals(key: Tensor, stream: int, size: list[int], device: torch.device) -> Tensor:
+def _normals(key: Tensor, stream: int, size: Sequence[int], device: torch.device) -> Tensor:
     if device.type == "meta":
         return _empty_normals(key, stream, size, device)
     if device.type != "cpu":
@@ -119,12 +118,17 @@ def _normals(key: Tensor, stream: int, size: list[int], device: torch.device) ->
     return kernels_on(out).fill_normals(out, key, stream)
 
 
-def _empty_normals(key: Tensor, stream: int, size: list[int], device: torch.device) -> Tensor:
+def _empty_normals(key: Tensor, stream: int, size: Sequence[int], device: torch.device) -> Tensor:
     return torch.empty(size, dtype=torch.float32, device=device)
 
 
 def _batched_normals(
-    info: Any, in_dims: Any, key: Tensor, stream: int, size: list[int], device: torch.device
+    info: VmapInfo,
+    dims: Sequence[int | None],
+    key: Tensor,
+    stream: int,
+    size: Sequence[int],
+    device: torch.device,
 ) -> tuple[Tensor, int]:
     return torch.ops.noisytorch.normals(key[0], stream, [info.batch_size, *size], device), 0
 

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from noisytorch._compat import was_written
 Rule = Sequence[tuple[float, float]]  # Values of a standard normal, and their weights.
 
 
-def _rule(values: Any, weights: Any) -> Rule:
+def _rule(values: np.ndarray, weights: np.ndarray) -> Rule:
     return list(zip(values.tolist(), (weights / weights.sum()).tolist(), strict=True))
 
 
@@ -52,22 +52,22 @@ class ErrorModel:
                 "with its settings as fields."
             )
 
-    def checked(self, result: Any, given: Tensor) -> Tensor:
+    def checked(self, result: object, values: Tensor) -> Tensor:
         """Return what `apply` returned, in the dtype of what it was given."""
-        if not isinstance(result, Tensor) or result.shape != given.shape:
+        if not isinstance(result, Tensor) or result.shape != values.shape:
             found = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
             raise TypeError(
                 f"{type(self).__name__}.apply must return a tensor shaped like its first argument, "
-                f"{tuple(given.shape)}, but gave {found}."
+                f"{tuple(values.shape)}, but gave {found}."
             )
-        if result.dtype == given.dtype:
+        if result.dtype == values.dtype:
             return result
-        if result.is_complex() and not given.is_complex():
+        if result.is_complex() and not values.is_complex():
             raise TypeError(
                 f"{self!r} needs a complex signal, but got a real one. Put its site on the field, "
                 "before any detection, and exclude= the real layers."
             )
-        return result.to(given.dtype)
+        return result.to(values.dtype)
 
     def probe(self, values: Tensor) -> Tensor:
         """Return what the formula makes of some values, with every draw at 1."""
@@ -84,13 +84,13 @@ class ErrorModel:
     def try_out(self, run: Callable[[Tensor], Tensor]) -> bool:
         """Run the formula on some values, and say whether it has randomness besides its draws."""
         with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.no_grad():
-            first = run(given := probe_values()).clone()
-            if was_written(given) or not torch.equal(given, probe_values()):
+            first = run(values := probe_values()).clone()
+            if was_written(values) or not torch.equal(values, probe_values()):
                 raise TypeError(
                     f"{type(self).__name__}.apply changes its first argument, which belongs to the "
                     "model. Return a new tensor: write `signal = signal + ...`, not `+=`."
                 )
-            return not torch.allclose(first, run(given), rtol=0, atol=0, equal_nan=True)
+            return not torch.allclose(first, run(values), rtol=0, atol=0, equal_nan=True)
 
 
 def probe_values() -> Tensor:

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from noisytorch.noise.law import NoiseLaw, Spread
+from noisytorch.noise.law import FullScale, NoiseLaw, Spread
+
+Number = Any  # The planner gives NumPy arrays where a pass gives floats and tensors.
 
 
 class Sensitivity(NamedTuple):
@@ -18,34 +20,34 @@ class Sensitivity(NamedTuple):
             kind of draw, then sum(J) and sum(J v), which ghosts and pilots act through.
     """
 
-    own: Any
-    shared: Any
+    own: Tensor
+    shared: Tensor
 
 
 def sensitivity(
     spreads: Sequence[Spread], signal: Tensor, slope: Tensor, dims: tuple[int, ...]
 ) -> Sensitivity:
     """Return that of one call."""
-    felt = _felt([None, signal, *(s.shape for s in spreads)], slope)
-    own = sum(s.level**2 * felt[id(s.shape)].square().sum() for s in spreads if not s.shared)
-    sums = {key: product.sum(dims).flatten() for key, product in felt.items()}
+    weighted = _times_slope([None, signal, *(s.shape for s in spreads)], slope)
+    powers = (s.level**2 * weighted[id(s.shape)].square().sum() for s in spreads if not s.shared)
+    sums = {key: product.sum(dims).flatten() for key, product in weighted.items()}
     rows = [s.level * sums[id(s.shape)] for s in spreads if s.shared]
     stacked = torch.stack([*rows, sums[id(None)], sums[id(signal)]])
-    return Sensitivity(own, stacked @ stacked.T)
+    return Sensitivity(sum(powers, slope.new_zeros(())), stacked @ stacked.T)
 
 
 def plain_variance(
     spreads: Sequence[Spread], slope: Tensor, dims: tuple[int, ...], copies: int
 ) -> Tensor:
     """Return the variance from one call of a site that has no ghosts or pilots."""
-    weighed, powers = _felt([s.shape for s in spreads], slope), []
+    weighed, powers = _times_slope([s.shape for s in spreads], slope), []
     for _, shared, level, shape in spreads:
         error = (weighed[id(shape)].sum(dims) if shared else weighed[id(shape)]).flatten()
         powers.append(error.dot(error) * (level * level / (1 if shared else copies)))
     return sum(powers[1:], powers[0]) if powers else slope.new_zeros(())
 
 
-def _felt(shapes: Sequence[Tensor | None], slope: Tensor) -> dict[int, Tensor]:
+def _times_slope(shapes: Sequence[Tensor | None], slope: Tensor) -> dict[int, Tensor]:
     distinct = {id(shape): shape for shape in shapes}
     return {key: slope if shape is None else slope * shape for key, shape in distinct.items()}
 
@@ -53,11 +55,11 @@ def _felt(shapes: Sequence[Tensor | None], slope: Tensor) -> dict[int, Tensor]:
 class Neuron(NamedTuple):
     """The noise of a neuron at one level: its own variance, and each shared kind's error."""
 
-    own: Any
-    shared: list[Any]
+    own: Number
+    shared: list[Number]
 
     @classmethod
-    def at(cls, law: NoiseLaw, level: float, full_scale: Any, like: Tensor) -> "Neuron":
+    def at(cls, law: NoiseLaw, level: float, full_scale: FullScale, like: Tensor) -> "Neuron":
         """Read it off a law."""
         spreads = law.spreads(like.new_full((256, 1), level), full_scale)
         sizes = [s.level * (like.new_ones(()) if s.shape is None else s.shape) for s in spreads]
@@ -67,15 +69,15 @@ class Neuron(NamedTuple):
 
 
 def shared_variance(
-    products: Any, ghost: Neuron, pilot: Neuron, level: float, ghosts: Any, pilots: Any
-) -> Any:
+    products: Number, ghost: Neuron, pilot: Neuron, level: float, ghosts: Number, pilots: Number
+) -> Number:
     """Return the variance from errors that reach a whole layer. The counts may be arrays.
 
     Ghosts subtract their error from every neuron, and pilots theirs in proportion to the signal.
     """
     has_ghosts, per_level = ghosts > 0, (pilots > 0) / (level or 1)
 
-    def left(kind: int | None, offset: Any, at_level: Any) -> Any:
+    def left(kind: int | None, offset: Number, at_level: Number) -> Number:
         gain = (at_level - offset) * per_level
         total = offset**2 * products[-2, -2] + gain**2 * products[-1, -1]
         total = total + 2 * offset * gain * products[-2, -1]

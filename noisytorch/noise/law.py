@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -140,7 +140,7 @@ class Spread(NamedTuple):
 
     kind: str
     shared: bool
-    level: Any
+    level: float | Tensor
     shape: Tensor | None
 
 
@@ -215,7 +215,7 @@ class NoiseLaw(ErrorModel):
         """Return the law of a ghost or a pilot, where each neuron has its own settings."""
         return self
 
-    def gaussian_levels(self, full_scale: Any) -> tuple[Any, ...] | None:
+    def gaussian_levels(self, full_scale: float | None) -> tuple[float, ...] | None:
         """Return the four levels of `Noise`, in the signal's units, if the law has that form.
 
         The fused kernel and the exact method then serve it.
@@ -278,8 +278,8 @@ class NoiseLaw(ErrorModel):
         return tried(1.0)
 
     @functools.cached_property
-    def _rules(self) -> dict[Any, Rule]:
-        kinds: dict[Any, None] = {}
+    def _rules(self) -> dict[Ask, Rule]:
+        kinds: dict[Ask, None] = {}
         at = functools.partial(self._with_draw, probe_values(), 1.0, kinds)
         at(None, 0.0)
         return {key: cheapest_rule(functools.partial(at, key)) for key in list(kinds)}
@@ -377,7 +377,7 @@ class LawSum(NoiseLaw):
         return f"{self.first!r} + {self.second!r}"
 
 
-def check_noise(noise: Any) -> NoiseLaw:
+def check_noise(noise: object) -> NoiseLaw:
     """Return `noise`, or raise unless it is a law that works."""
     if not isinstance(noise, NoiseLaw):
         raise TypeError(

@@ -1,10 +1,10 @@
 """Settings of a law that differ from neuron to neuron."""
 
 from dataclasses import fields
-from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from noisytorch._checks import check_level, is_several
@@ -14,18 +14,19 @@ from noisytorch.noise.tensors import constant_like, real_like
 class ComparedByValue:
     """Mixed into a frozen dataclass whose fields may be tensors."""
 
-    def _values(self: Any) -> tuple[Any, ...]:
-        own = [getattr(self, field.name) for field in fields(self)]
+    def _values(self) -> tuple[object, ...]:
+        own = [getattr(self, field.name) for field in fields(self)]  # type: ignore[arg-type]
         return tuple((v.shape, *v.flatten().tolist()) if isinstance(v, Tensor) else v for v in own)
 
-    def __eq__(self, other: Any) -> bool:
-        return type(other) is type(self) and self._values() == other._values()
+    def __eq__(self, other: object) -> bool:
+        is_alike = type(other) is type(self)
+        return isinstance(other, ComparedByValue) and is_alike and self._values() == other._values()
 
     def __hash__(self) -> int:
         return hash(self._values())
 
 
-def check_values(name: str, values: Any) -> Tensor:
+def check_values(name: str, values: ArrayLike | Tensor) -> Tensor:
     """Return a float32 copy on the CPU, or raise unless all of the values are finite and real."""
     if isinstance(values, Tensor):
         if values.requires_grad:
@@ -40,7 +41,7 @@ def check_values(name: str, values: Any) -> Tensor:
         return torch.tensor(array.copy(), dtype=torch.float32, device="cpu")
 
 
-def check_levels(name: str, levels: Any) -> Any:
+def check_levels(name: str, levels: ArrayLike | Tensor) -> float | Tensor:
     """Return one standard deviation as a float, and several as a tensor."""
     if not is_several(levels):
         return check_level(name, levels)

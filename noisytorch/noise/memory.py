@@ -5,8 +5,7 @@ The first x is n[0] itself, so the draws are stationary from the start.
 
 import math
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -18,19 +17,19 @@ from noisytorch._launcher import kernels_for
 CALLS = "calls"  # In place of a dimension: each call of the site is one step.
 _SPACING = 4  # Between the correlation times of 1/f noise. It leaves a ripple under 1%.
 _SHORTEST = 0.25
-
-# `renew(kept, spread)` returns `kept` plus `spread` times new standard normals.
+Times = float | Iterable[float]
+# `renew(decayed, spread)` returns `decayed` plus `spread` times new standard normals.
 Renew = Callable[[Tensor | None, float], Tensor]
 
 
-def check_times(value: Any) -> tuple[float, ...]:
+def check_times(value: Times) -> tuple[float, ...]:
     """Return one correlation time, or several, as a tuple. It is empty for no memory."""
-    given = value if is_several(value) else [value]
-    times = tuple(check_level("correlation_time", time) for time in given)
+    several = value if isinstance(value, Iterable) and is_several(value) else [value]
+    times = tuple(check_level("correlation_time", time) for time in several)
     return times if any(times) else ()
 
 
-def as_setting(value: Any) -> float | tuple[float, ...]:
+def as_setting(value: Times) -> float | tuple[float, ...]:
     """Return one correlation time as a float, and several as a tuple."""
     times = check_times(value)
     return times if len(times) > 1 else sum(times, 0.0)
@@ -93,8 +92,8 @@ class Memory:
         """Begin new sequences."""
         self.part, self.spans_calls = 0, False
         self.rows: int | None = None
-        self._last: dict[Any, Tensor] = {}
-        self._output: Callable[[], Any] = type(None)
+        self._last: dict[tuple[Hashable, ...], Tensor] = {}
+        self._output: Callable[[], Tensor | None] = type(None)
 
     def note_output(self, out: Tensor) -> None:
         """Know a state that is fed back as it is, which `follow` then need not read."""
@@ -107,7 +106,7 @@ class Memory:
         if not is_known and state is not self._output() and not state.any():
             self.restart()
 
-    def step(self, key: Any, time: float, renew: Renew) -> Tensor:
+    def step(self, key: tuple[Hashable, ...], time: float, renew: Renew) -> Tensor:
         """Return the next draws of one stream. `key` includes their size."""
         is_lasting = self.rows is None or self.spans_calls
         if is_lasting and not torch.compiler.is_compiling() and running_node() is not None:
@@ -126,5 +125,5 @@ class Memory:
         self._last[key] = new
         return new
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type, tuple[()]]:
         return Memory, ()

@@ -9,10 +9,10 @@ from torch import Tensor
 _LOW = 0xFFFFFFFF
 
 
-def portable_normals(key: Any, stream: int, count: int, device: torch.device) -> Tensor:
+def portable_normals(key: int | Tensor, stream: int, count: int, device: torch.device) -> Tensor:
     """Return the first `count` float32 normals of a stream. `key` is an int or a 0-d tensor."""
     counter = torch.arange(-(-count // 4), device=device)
-    words: Any = counter & _LOW, counter >> 32, stream & _LOW, stream >> 32
+    words: Any = counter & _LOW, counter >> 32, stream & _LOW, stream >> 32  # Soon all tensors.
     a, b, c, d = words
     low_key, high_key = key & _LOW, key >> 32
     for _ in range(7):  # A product may wrap around, which leaves its bits as they should be.

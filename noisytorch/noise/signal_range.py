@@ -1,13 +1,12 @@
 """The range of a signal, and the two stages of a converter: clipping and rounding."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from noisytorch._checks import check_bits, check_level
-from noisytorch._compat import is_eager
+from noisytorch._compat import AutogradContext, is_eager
 from noisytorch.noise.stage import Context, Normals, Stage
 from noisytorch.noise.tensors import on_parts
 
@@ -70,13 +69,13 @@ class _Clip(torch.autograd.Function):
     """Keeps one byte for each value, where `clamp` keeps the value."""
 
     @staticmethod
-    def forward(ctx: Any, signal: Tensor, limit: float) -> Tensor:
+    def forward(ctx: AutogradContext, signal: Tensor, limit: float) -> Tensor:
         out = signal.clamp(-limit, limit)
         ctx.save_for_backward(out != signal)
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: AutogradContext, grad: Tensor) -> tuple[Tensor, None]:
         return grad.masked_fill(ctx.saved_tensors[0], 0.0), None
 
 
@@ -84,11 +83,11 @@ class _Round(torch.autograd.Function):
     """Passes the gradient straight through, with no operation."""
 
     @staticmethod
-    def forward(ctx: Any, signal: Tensor, limits: Range, is_clipped: bool) -> Tensor:
+    def forward(ctx: AutogradContext, signal: Tensor, limits: Range, is_clipped: bool) -> Tensor:
         return limits._nearest(signal, is_clipped)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: AutogradContext, grad: Tensor) -> tuple[Tensor, None, None]:
         return grad, None, None
 
 

@@ -11,10 +11,12 @@ from torch import Tensor
 
 from noisytorch.noise.error_model import ErrorModel
 
+Data = Any  # What JSON can hold. That of a stored config may be damaged, and so be anything.
+Entry = Mapping[str, Data]
 _CHECK = "class fingerprint"  # No field can have this name.
 
 
-def as_data(value: Any, where: str = "") -> Any:
+def as_data(value: object, where: str = "") -> Data:
     """Return a model as its class's name and its fields, ready for JSON."""
     if isinstance(value, ErrorModel):
         cls, names = type(value), _field_names(type(value))
@@ -34,7 +36,7 @@ def as_data(value: Any, where: str = "") -> Any:
     return value
 
 
-def from_data(data: Any) -> Any:
+def from_data(data: Data) -> Any:
     """Undo `as_data`, with the classes that are defined already."""
     if isinstance(data, list):
         return tuple(map(from_data, data))

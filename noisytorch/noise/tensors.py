@@ -33,6 +33,19 @@ def as_double(tensor: Tensor) -> Tensor:
         return tensor.cpu().double()
 
 
+def is_autocast(tensor: Tensor) -> bool:
+    """Whether autocast is on for the tensor's device."""
+    if tensor.is_cpu:  # `device` is slow to read.
+        return torch.is_autocast_enabled("cpu")
+    return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
+
+
+def product_dtype(tensor: Tensor) -> torch.dtype:
+    """Return the dtype in which torch would now multiply the tensor by a matrix."""
+    is_cast = tensor.dtype != torch.float64 and is_autocast(tensor)
+    return torch.get_autocast_dtype(tensor.device.type) if is_cast else tensor.dtype
+
+
 def check_resolved(error: Tensor, values: Tensor, dtype: torch.dtype) -> bool:
     """Raise if rounding `values` to `dtype` would add over 2% to errors the size of `error`.
 

@@ -15,10 +15,11 @@ from noisytorch.convert.layers.matrices import is_thin, own_tensors
 from noisytorch.convert.places import AFTER, CONVERTER, LATE, STEP, WEIGHTS
 from noisytorch.convert.products.operations import ATEN_PRODUCTS
 from noisytorch.convert.sites import intercepting, noiseless
-from noisytorch.convert.slots import slots
+from noisytorch.convert.slots import of_kind, slots
 from noisytorch.running.flow import DataFlow, Labels, tensors_in
 from noisytorch.running.inputs import as_arguments
 from noisytorch.running.runner import evaluating
+from noisytorch.sources.site.neuron_noise import NeuronNoise
 from noisytorch.sources.source import Call
 
 
@@ -93,7 +94,7 @@ def audit(model: nn.Module, inputs: Any) -> Audit:
     # An LSTM hands out its c, which is clean by design: its noise acts on h.
     lstms = {
         slot.host_name
-        for slot in every
+        for slot in of_kind(NeuronNoise, every)
         if isinstance(slot.host, nn.LSTM | nn.LSTMCell)
         and slot.place in (STEP, AFTER)
         and slot.source in trace.ran

@@ -21,7 +21,7 @@ from noisytorch.noise.tensors import as_pairs
 from noisytorch.running.inputs import Arguments, TakeOutput, first_tensor
 from noisytorch.running.widening import widened
 from noisytorch.sources.site.neuron_noise import restart_memories
-from noisytorch.sources.source import Source
+from noisytorch.sources.source import Settings, Source
 
 T = TypeVar("T")
 _STATE = (Tensor, dict, list, deque, tuple, SimpleNamespace)
@@ -145,8 +145,8 @@ def _as_they_are(settings: T) -> T:
 class _Settled:
     """Makes learned ranges plain numbers. No two are equal, so no timeline reuses old numbers."""
 
-    def __call__(self, settings: Any) -> Any:
-        return settings.settled() if hasattr(settings, "settled") else settings
+    def __call__(self, settings: Settings) -> Settings:
+        return settings.settled()
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from noisytorch._launcher import (
     kernels_for,
     kernels_on,
 )
-from noisytorch.convert.layers.recurrent.steps import advance
+from noisytorch.convert.layers.recurrent.steps import step_cell
 from noisytorch.running.flow import tensors_in
 
 _LAYERS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
@@ -54,13 +54,9 @@ def _layer(operation: Callable[..., Any], passes: Vmap, signal: Tensor, *rest: A
     return passes.unfolded(out, dim), *(passes.unfolded(part, 1) for part in final)
 
 
-def _cell(mode: str, passes: Vmap, signal: Tensor, state: Any, *parameters: Any) -> Any:
-    (input_weight, weight), (input_bias, bias, *_) = parameters[:2], (*parameters[2:], None, None)
-    state = tuple(state) if mode == "LSTM" else (state,)
+def _cell(mode: str, passes: Vmap, *arguments: Any) -> Tensor | tuple[Tensor, ...]:
     with FastSteps():
-        sums = F.linear(signal, input_weight, input_bias), F.linear(state[0], weight, bias)
-        state = advance(mode, *sums, state)
-    return state if mode == "LSTM" else state[0]
+        return step_cell(mode, *arguments)
 
 
 def _whole(passes: Vmap, signal: object) -> Tensor | None:

@@ -3,9 +3,9 @@
 import functools
 import weakref
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -52,15 +52,15 @@ class ChipState(NamedTuple):
         age: The time since programming.
         held: Whether training keeps this chip.
         chosen: Whether `program` holds it, and not only `age`.
-        passing: Whether it was drawn for one step or one sample. Off the CPU its errors then come
-            from the device's generator, which is far faster but gives other numbers.
+        short_lived: Whether it was drawn for one step or one sample. Off the CPU its errors then
+            come from the device's generator, which is far faster but gives other numbers.
     """
 
     key: Tensor
     age: Age
     held: bool = False
     chosen: bool = False
-    passing: bool = False
+    short_lived: bool = False
 
 
 class ChipDraws(NamedTuple):
@@ -91,6 +91,14 @@ class ChipDraws(NamedTuple):
         return ChipDraws(for_cells, self.streams and streams, self.are_probes)
 
 
+class _SiteDraws(NamedTuple):
+    """The fixed draws that the sites have had from one key."""
+
+    key: Tensor | None
+    short_lived: bool
+    made: dict[Hashable, Tensor]
+
+
 def _finished(state: ChipState) -> ChipState:
     return state
 
@@ -112,12 +120,12 @@ class Chip:
         self.streams = self._copies = 0
         self.excluded: list[str] = []
         self._hooked: set[int] = set()
-        self._kept: tuple[Any, bool, dict[Any, Tensor]] = None, False, {}
+        self._site_draws = _SiteDraws(None, False, {})
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_hooked": set(), "_kept": (None, False, {})}
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_hooked": set(), "_site_draws": _SiteDraws(None, False, {})}
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Chip":
+    def __deepcopy__(self, memo: dict[int, object]) -> "Chip":
         """A copy of a layer is other hardware, unless its chip is held."""
         twin, own = Chip.__new__(Chip), self.state.own
         self._copies += 1
@@ -128,24 +136,24 @@ class Chip:
 
     def site_normals(self, place: int, label: str, size: Sequence[int], like: Tensor) -> Tensor:
         """Return the fixed draws of a site, which are few enough to keep."""
-        key, *_, passing = self.state.get()
-        request = key, stream_of(place, label), size, like, not passing
+        key, *_, short_lived = self.state.get()
+        request = key, stream_of(place, label), size, like, not short_lived
         if not is_eager():
             return normals(*request)
-        if self._kept[0] is not key or self._kept[1] != passing:
-            self._kept = key, passing, {}
-        kept, name = self._kept[2], (request[1], tuple(size), like.dtype, like.device)
-        if name not in kept:
+        if self._site_draws.key is not key or self._site_draws.short_lived != short_lived:
+            self._site_draws = _SiteDraws(key, short_lived, {})
+        made, name = self._site_draws.made, (request[1], tuple(size), like.dtype, like.device)
+        if name not in made:
             with torch.inference_mode(False):
-                kept[name] = normals(*request)
-        return kept[name]
+                made[name] = normals(*request)
+        return made[name]
 
     def new_stream(self) -> int:
         """Return the place of one more matrix."""
         self.streams += 1
         return self.streams - 1
 
-    def spend(self, *_: Any) -> None:
+    def spend(self, *_: object) -> None:
         """End this chip's training step."""
         self.spent = True
 
@@ -163,7 +171,7 @@ class Chip:
 
     def replace(self, key: Tensor) -> None:
         """Become another chip of the same age."""
-        self.state.assign_again(key=key, passing=True)
+        self.state.assign_again(key=key, short_lived=True)
         self.spent = False
 
     def start_step(self) -> None:
@@ -174,7 +182,7 @@ class Chip:
 
     def draws(self, matrix: int, salt: int = 0) -> ChipDraws:
         """Return the draws of one matrix. `salt` tells the parts of one stored tensor apart."""
-        key, age, *_, passing = self.state.get()
+        key, age, *_, short_lived = self.state.get()
 
         def own_key(per: str) -> Tensor:
             return (
@@ -183,7 +191,7 @@ class Chip:
 
         def for_cells(like: Tensor) -> CellNormals:
             return lambda *kind: normals(
-                own_key(kind[2]), stream_of(matrix, *kind), like.shape, like, not passing
+                own_key(kind[2]), stream_of(matrix, *kind), like.shape, like, not short_lived
             )
 
         return ChipDraws(for_cells, lambda *kind: (int(own_key(kind[2])), stream_of(matrix, *kind)))
@@ -199,7 +207,7 @@ def stream_of(matrix: int, kind: str, device: int = 0, per: str = "chip") -> int
 
 def with_key(key: Tensor) -> Change:
     """Return the change that makes a chip another one of the same age."""
-    return lambda state: state._replace(key=key, passing=True)
+    return lambda state: state._replace(key=key, short_lived=True)
 
 
 @eager_when_compiling

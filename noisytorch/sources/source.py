@@ -8,7 +8,7 @@ analysis answers with an `Observer`, which gives the stages their draws and may 
 import copy
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, Protocol, Self, TypeVar, cast
+from typing import NamedTuple, Protocol, Self, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,9 +16,10 @@ from torch import Tensor, nn
 from noisytorch.noise.draws import White, fresh_normals
 from noisytorch.noise.law import Ask
 from noisytorch.noise.stage import Context, Normals, RunStage, Stage
+from noisytorch.noise.tensors import check_resolved
 from noisytorch.sources.chip import Chip
 from noisytorch.sources.prices import Prices
-from noisytorch.sources.timeline import Timeline
+from noisytorch.sources.timeline import Record, Timeline
 from noisytorch.sources.work import Work
 
 T = TypeVar("T")
@@ -79,23 +80,45 @@ class Activity(Protocol):
         """Return the hardware and the operations that this takes."""
 
 
+class Settings(Record, Protocol):
+    """What the settings of every source have. Each kind of source has a named tuple of its own."""
+
+    @property
+    def scale(self) -> float:
+        """The factor from `scaled_noise`."""
+
+    @property
+    def silent(self) -> bool:
+        """Whether `noiseless` has switched the source off."""
+
+    @property
+    def interceptor(self) -> "Interceptor | None":
+        """What gets each `Call` of a source that is not silent, while an analysis runs."""
+
+    def settled(self) -> Self:
+        """Return them with any range that is being trained as a number. This waits for a GPU."""
+
+
 class Source(nn.Module):
     """A part of the hardware that makes errors: a site, a converter, or a layer's cells or tiles.
 
     Attributes:
-        state: Its settings. All have `scale`, from `scaled_noise`; `silent`, from `noiseless`;
-            and `interceptor`, which gets each `Call` of a source that is not silent.
+        state: Its settings.
         dormant: Whether it waits for a matrix that has not yet multiplied a signal.
-        resolved: The settings and the narrow dtype that were last found to fit.
     """
 
-    state: Timeline[Any]  # Each kind of source has its own named tuple.
+    state: Timeline[Settings]
     dormant = False
-    resolved: tuple[int, torch.dtype] | None = None
+    _resolved: tuple[int, torch.dtype] | None = None  # The settings and dtype that last passed.
 
     @property
     def noisy(self) -> bool:
         """Whether the source adds any error."""
+        raise NotImplementedError
+
+    @property
+    def idle(self) -> bool:
+        """Whether it would now change nothing, with nobody watching."""
         raise NotImplementedError
 
     @property
@@ -114,9 +137,16 @@ class Source(nn.Module):
         averages = stage.rounds and not stage.name.startswith("input")
         return Cause(stage.name, averages or stage.has_own_randomness)
 
-    def is_unchecked(self, narrow: torch.dtype) -> bool:
-        """Whether it is still open if the noise shows in this dtype. Compiled code always asks."""
-        return torch.compiler.is_compiling() or self.resolved != (id(self.state.own), narrow)
+    def check_precision(
+        self, narrow: torch.dtype, measure: Callable[[], tuple[Tensor, Tensor]]
+    ) -> None:
+        """Raise if a narrow dtype would drown the errors, unless it has passed with these settings.
+
+        `measure()` returns the size of the errors, and the values that they act on.
+        """
+        is_open = torch.compiler.is_compiling() or self._resolved != (id(self.state.own), narrow)
+        if is_open and check_resolved(*measure(), narrow):
+            self._resolved = id(self.state.own), narrow
 
     def fork(self) -> Self:
         """Return a source with the same settings, for another place."""
@@ -148,8 +178,8 @@ class Observer:
         """Return new standard normals, with the dtype and device of `like`."""
         return fresh_normals(size, like)
 
-    def renew(self, source: Source, kind: str, kept: Tensor, spread: float) -> Tensor | None:
-        """Stand in for `kept + spread * white(...)`, the next step of a draw with memory."""
+    def renew(self, source: Source, kind: str, decayed: Tensor, spread: float) -> Tensor | None:
+        """Stand in for `decayed + spread * white(...)`, the next step of a draw with memory."""
         return None
 
     def has_new_chip(self, source: Source) -> bool:

@@ -2,15 +2,27 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
 import torch
 
 from noisytorch._compat import next_node_number, node_number, running_node
 
-T = TypeVar("T")  # A named tuple.
-Change = Any  # A function from settings to settings. mypy cannot call a named tuple.
+
+class Record(Protocol):
+    """A named tuple."""
+
+    @property
+    def _fields(self) -> tuple[str, ...]: ...
+    def _replace(self, *args: Any, **fields: Any) -> Self: ...
+    def _asdict(self) -> dict[str, object]: ...
+
+
+R = TypeVar("R", bound=Record)
+T = TypeVar("T", bound=Record, covariant=True)
+Change = Callable[[Any], Any]  # From settings to new ones, of whatever type its timeline holds.
 
 _LOCK = threading.RLock()
 _MOST_CHANGES = 1024  # Between a checkpointed pass and its backward pass.
@@ -24,13 +36,13 @@ class _Entry(NamedTuple):
     shared: bool
 
 
-class _Moment(NamedTuple):
+class _Moment(NamedTuple, Generic[T]):
     """The settings, the open blocks, and what threads see of them."""
 
-    own: Any
+    own: T
     entries: tuple[_Entry, ...]
-    common: Any
-    by_thread: dict[int, Any]
+    common: T
+    by_thread: Mapping[int, T]
 
 
 class Timeline(Generic[T]):
@@ -42,12 +54,12 @@ class Timeline(Generic[T]):
     """
 
     def __init__(self, own: T, finish: Callable[[T], T]) -> None:
-        self._finish = finish
+        self._finish: Change = finish
         self._now = self._moment(finish(own), ())
-        self._past: deque[tuple[int, int, _Moment]] = deque(maxlen=_MOST_CHANGES)
+        self._past: deque[tuple[int, int, _Moment[T]]] = deque(maxlen=_MOST_CHANGES)
         self._replaying: list[Change] = []
-        self._replayed: tuple[int, dict[str, Any]] = -1, {}
-        self._last_opened: tuple[_Moment, _Moment] = self._now, self._now
+        self._replayed: tuple[int, dict[str, object]] = -1, {}
+        self._last_opened = self._now, self._now
         self._forks: list[Timeline[T]] = []
 
     @property
@@ -64,7 +76,7 @@ class Timeline(Generic[T]):
         now = self._now
         return now.by_thread.get(threading.get_ident(), now.common) if now.entries else now.common
 
-    def assign(self, **fields: Any) -> None:
+    def assign(self, **fields: object) -> None:
         """Change the settings for good, beneath any open blocks."""
         if torch.compiler.is_compiling():
             # In torch 2.11, the result of `_replace` comes out of a graph as an empty tuple.
@@ -76,7 +88,11 @@ class Timeline(Generic[T]):
             own = self._finish(self._now.own._replace(**fields))
             self._move(self._moment(own, self._now.entries))
 
-    def assign_again(self, **fields: Any) -> None:
+    def set(self, own: Record) -> None:
+        """Do `assign` with all fields."""
+        self.assign(**own._asdict())
+
+    def assign_again(self, **fields: object) -> None:
         """Do `assign` from within a pass. When a checkpoint replays the pass, only it sees this."""
         if torch.compiler.is_compiling() or (node := running_node()) is None:
             self.assign(**fields)
@@ -110,13 +126,13 @@ class Timeline(Generic[T]):
         if self._forks and not self._now.entries:
             self._forks = []
 
-    def _move(self, moment: _Moment) -> None:
+    def _move(self, moment: _Moment[T]) -> None:
         date = threading.get_ident(), next_node_number()  # Each thread numbers its own nodes.
         if not self._past or self._past[-1][:2] != date:
             self._past.append((*date, self._now))
         self._now = moment
 
-    def _moment(self, own: T, entries: tuple[_Entry, ...]) -> _Moment:
+    def _moment(self, own: T, entries: tuple[_Entry, ...]) -> _Moment[T]:  # type: ignore[misc]
         common = self._apply(own, [entry.change for entry in entries if entry.shared])
         by_thread = {}
         for thread in {entry.thread for entry in entries}:
@@ -126,7 +142,7 @@ class Timeline(Generic[T]):
             by_thread[thread] = common if is_common else self._apply(own, seen)
         return _Moment(own, entries, common, by_thread)
 
-    def _apply(self, value: T, changes: Iterable[Change]) -> T:
+    def _apply(self, value: Record, changes: Iterable[Change]) -> T:
         for change in changes:
             value = change(value)
         return self._finish(value)
@@ -151,8 +167,11 @@ class Timeline(Generic[T]):
         again = [change for change in self._replaying if change not in held]
         return self._apply(value, again) if again else value
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type, tuple[T, Change]]:
         return Timeline, (self.own, self._finish)  # A copy made inside a block is outside it.
+
+
+Edit = tuple[Timeline[Record], Change]
 
 
 class Block:
@@ -163,7 +182,7 @@ class Block:
         shared: Whether other threads see the changes, unless they are in a shared block themselves.
     """
 
-    def __init__(self, changes: Iterable[tuple[Timeline[Any], Change]], shared: bool) -> None:
+    def __init__(self, changes: Iterable[Edit], shared: bool) -> None:
         self._changes, self._shared = list(changes), shared
 
     def __enter__(self) -> None:
@@ -174,7 +193,7 @@ class Block:
                 timeline._now = _Moment(now.own, (), timeline._apply(now.common, [change]), {})
             return
         self._thread, self._replayed = threading.get_ident(), running_node() is not None
-        self._opened: list[tuple[Timeline[Any], Change]] = []
+        self._opened: list[Edit] = []
         try:
             with _LOCK:
                 for timeline, change in self._changes:
@@ -187,7 +206,7 @@ class Block:
             self._close()
             raise
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         if torch.compiler.is_compiling():
             for (timeline, _change), before in zip(self._changes, self._before, strict=True):
                 timeline._now = before
@@ -209,11 +228,12 @@ class Block:
                 del self._opened[-1]
 
 
-class Setting(NamedTuple):
+@dataclass(frozen=True)
+class Setting:
     """A change that gives one field a value."""
 
     field: str
-    value: Any
+    value: object
 
-    def __call__(self, settings: Any) -> Any:
+    def __call__(self, settings: R) -> R:
         return settings._replace(**{self.field: self.value})

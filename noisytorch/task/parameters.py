@@ -67,7 +67,7 @@ def _numbers(owner: Any, path: Path) -> Iterator[tuple[Path, Any]]:
 
 def _parameters(slot: Slot) -> Iterator[tuple[str, Path, Any]]:
     """Yield the dotted name, the path and the value of each."""
-    state = slot.source.state.get()
+    state: Any = slot.source.state.get()  # Its fields are looked up by name.
     if getattr(state, "range", None) is not None:
         yield (
             "input_bits" if slot.kind == CONVERTER else "output_bits",

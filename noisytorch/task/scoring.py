@@ -41,7 +41,7 @@ def numbered_draw(model: nn.Module, number: int, chips: str = "auto") -> Iterato
             yield
         finally:
             for chip, (state, chip.spent) in before.items():
-                chip.state.assign(**state._asdict())
+                chip.state.set(state)
 
 
 def check_scales(model: nn.Module) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from noisytorch._compat import running_node, tree_map_only
 from noisytorch.convert.sites import changed
-from noisytorch.convert.slots import Slot, slots
+from noisytorch.convert.slots import SiteSlot, of_kind, slots
 from noisytorch.devices.ranges.peaks import pooled_peaks, robust_peak
 from noisytorch.running.ranks import gather
 from noisytorch.sources.site.neuron_noise import NeuronNoise
@@ -21,9 +21,9 @@ from noisytorch.training.lightning_internals import replacing
 Call = partial[Any]
 
 
-def ranged_slots(model: nn.Module) -> list[Slot]:
+def ranged_slots(model: nn.Module) -> list[SiteSlot]:
     """Return the sites and converters that have a full scale or need one, unless it is fixed."""
-    states = [(s, s.source.state.own) for s in slots(model) if isinstance(s.source, NeuronNoise)]
+    states = [(s, s.source.state.own) for s in of_kind(NeuronNoise, slots(model))]
     return [s for s, own in states if not own.fixed_range and (own.range or own.lacks_range())]
 
 
@@ -64,7 +64,7 @@ def recording(model: nn.Module, calls: list[Call]) -> Iterator[None]:
         yield
 
 
-def set_full_scales(chosen: list[Slot], peaks: list[dict[str, Tensor]], learns: bool) -> None:
+def set_full_scales(chosen: list[SiteSlot], peaks: list[dict[str, Tensor]], learns: bool) -> None:
     """Calibrate from the `signal_peaks` of all ranks. A site with no usable signal is as it was.
 
     If it `learns`, a range keeps the factor that it has learned.
@@ -72,7 +72,5 @@ def set_full_scales(chosen: list[Slot], peaks: list[dict[str, Tensor]], learns: 
     parts = [part for own in gather(peaks) for part in own]
     for slot, pooled in pooled_peaks(parts, chosen).items():
         if 0 < (scale := robust_peak(pooled)) < math.inf:
-            own = slot.source.state.own
-            slot.source.state.assign(learned=None)
-            slot.source.calibrated(scale, own.bits)
-            slot.source.state.assign(learned=own.learned if learns else None)
+            own = slot.source.state.own if learns else slot.source.state.own.frozen()
+            slot.source.state.set(own.calibrated(scale, own.bits))

@@ -15,7 +15,7 @@ from noisytorch._checks import check_count, check_positive
 from noisytorch.config import load_noise_config, noise_config
 from noisytorch.convert.scaling import following, following_slots, required_sources, scaled_noise
 from noisytorch.convert.sites import changed
-from noisytorch.convert.slots import Slot, slots
+from noisytorch.convert.slots import SiteSlot, slots
 from noisytorch.devices.chips import checked_ages
 from noisytorch.devices.ranges.learning import learned_ranges
 from noisytorch.devices.ranges.peaks import signal_peaks
@@ -203,7 +203,7 @@ class NoiseAwareTraining(Callback):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._step.close()  # A module can end the epoch at the start of a batch.
 
-    def _to_calibrate(self, model: LightningModule) -> list[Slot]:
+    def _to_calibrate(self, model: LightningModule) -> list[SiteSlot]:
         every = not self.learns_ranges or self._batches < _WARM_UP
         return [s for s in calibration.ranged_slots(model) if every or not s.source.state.own.range]
 

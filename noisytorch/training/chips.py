@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from noisytorch._checks import check_positive
 from noisytorch.convert.attach import Model
-from noisytorch.convert.slots import Slot, slots
+from noisytorch.convert.slots import Slot, of_kind, slots
 from noisytorch.devices.array import ChipArray
 from noisytorch.devices.chips import checked_ages, required_chips
 from noisytorch.devices.deploy import tiled_slots
@@ -43,7 +43,7 @@ def on_chip(model: nn.Module, ages: Sequence[float] | None, is_new: bool) -> Blo
         fields["age"] = Age.of(ages[int(torch.randint(len(ages), (), device="cpu"))])
 
     def change() -> Callable[[Any], Any]:
-        own = (fields | {"key": draw_key(), "passing": True}) if is_new else fields
+        own = (fields | {"key": draw_key(), "short_lived": True}) if is_new else fields
         return lambda state: state._replace(**own)
 
     return Block(((chip.state, change()) for chip in required_chips(model)), shared=True)
@@ -78,9 +78,7 @@ def clip_trained(model: nn.Module, limit: float | None, trained: Collection[Tens
     `precondition` has already chosen for those, and so has any call that set a limit.
     """
     ids = set(map(id, trained))
-    for slot in slots(model):
-        if limit is None or not isinstance(slot.source, TileArray):
-            continue
+    for slot in () if limit is None else of_kind(TileArray, slots(model)):
         own = slot.source.state.own
         names = {name for name, weight in _stored(slot) if id(weight) in ids}
         if own.crossbar.is_noisy or own.crossbar.weight_bits:
@@ -93,16 +91,17 @@ def clip_trained(model: nn.Module, limit: float | None, trained: Collection[Tens
 
 def stored_parameters(model: nn.Module) -> list[nn.Parameter]:
     """Return the parameters that cells hold, or from which a matrix in cells is worked out."""
-    return [weight for s in slots(model) if _has_cells(s.source) for _, weight in _stored(s)]
+    arrays = of_kind(ChipArray, slots(model))
+    return [weight for s in arrays if _has_cells(s.source) for _, weight in _stored(s)]
 
 
-def _has_cells(source: object) -> bool:
+def _has_cells(source: ChipArray) -> bool:
     if isinstance(source, TileArray):  # `deploy` has run the model, so a dormant one is no weight.
         return not (source.dormant or source.state.own.digital)
-    return isinstance(source, ChipArray) and source.noisy
+    return source.noisy
 
 
-def _stored(slot: Slot) -> Iterator[tuple[str, nn.Parameter]]:
+def _stored(slot: Slot[ChipArray]) -> Iterator[tuple[str, nn.Parameter]]:
     for path, weight in slot.host.named_parameters(remove_duplicate=False):
         for name in slot.source.streams:  # Pruning and parametrizations rename a weight.
             if path == name or path.startswith((f"{name}_", f"parametrizations.{name}.")):

@@ -1,6 +1,6 @@
 """A differentiable penalty on the noise at a model's output."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from noisytorch.running.inputs import Arguments, TakeOutput, as_arguments
 from noisytorch.running.runner import evaluating
 from noisytorch.sources.site.state import SiteState
 from noisytorch.sources.source import Observer, Source
-from noisytorch.sources.timeline import Block, Setting
+from noisytorch.sources.timeline import Block, Edit, Setting
 
 _UNSCALED = Setting("scale", 1.0)
 
@@ -62,7 +62,7 @@ def noise_penalty(
     differentiable = torch.is_grad_enabled()
     peaked = [] if fixed_ranges else [slot.source for slot in following_slots(model)]
     taps = _Taps(followers := {site for site in peaked if site.state.get().learned is None})
-    changes = [(s.state, _following if s in followers else _UNSCALED) for s in sources]
+    changes: list[Edit] = [(s.state, _following if s in followers else _UNSCALED) for s in sources]
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
@@ -119,7 +119,7 @@ class _Taps(Observer):
 
     tracks_weights = True
 
-    def __init__(self, followers: set[Source]) -> None:
+    def __init__(self, followers: Container[Source]) -> None:
         super().__init__()
         self._followers = followers
         self.leaves: list[Tensor] = []

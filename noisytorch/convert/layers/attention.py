@@ -8,16 +8,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from noisytorch.convert.layers.matrix import Matrix
+from noisytorch.convert.layers.tiled import LoadedMatrix
 from noisytorch.convert.places import PROJECTIONS, WEIGHTS
 from noisytorch.convert.products.watching import unwatched
+from noisytorch.sources.source import Source
 
 
 class OpenAttention(nn.MultiheadAttention):
     """Torch's layer holds Q, K and V as bare parameters, and never calls its `out_proj`."""
 
-    _attached: dict[str, Any]
-    _matrix: Callable[[str], Matrix]
+    _attached: dict[str, Source]
+    _matrix: Callable[[str], LoadedMatrix]
 
     def forward(
         self,

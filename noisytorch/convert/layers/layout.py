@@ -2,12 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from torch import Tensor, nn
-
-from noisytorch._compat import Convolution
-from noisytorch.convert.layers.kinds import neuron_rank
+from torch import Tensor
 
 
 class Layout(NamedTuple):
@@ -56,10 +53,3 @@ class Use(NamedTuple):
     layout: Layout | None = None
     is_computed: bool = False
     skips_bias: bool = False
-
-
-def note_layer(array: Any, layer: nn.Module) -> None:
-    """Tell a known layer's cells if its weight has the inputs first."""
-    is_transposed = isinstance(layer, Convolution) and layer.transposed and not array.is_tiled
-    if is_transposed and "weight" not in array.uses:
-        array.uses["weight"] = Use(Layout.of_layer(neuron_rank(layer) + 1, True))

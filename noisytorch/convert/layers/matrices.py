@@ -56,8 +56,8 @@ def own_tensors(
     for table in (*tensor_tables(module), attributes):
         yield from [(name, value) for name, value in table.items() if isinstance(value, Tensor)]
     children = child_table(module)  # That of TorchScript has no `get`.
-    parametrizations = children["parametrizations"] if "parametrizations" in children else {}  # noqa: SIM401
-    for name, chain in parametrizations.items():
+    chains = children["parametrizations"] if "parametrizations" in children else None  # noqa: SIM401
+    for name, chain in () if chains is None else chains.named_children():
         yield from [(name, t) for t in (*chain.parameters(), *chain.buffers()) if t.ndim > 1]
 
 

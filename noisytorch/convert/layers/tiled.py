@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from noisytorch._compat import eager_when_compiling, without_dispatch_modes, without_transforms
-from noisytorch.convert.layers.matrix import Convolve
+from noisytorch.convert.layers.matrix import Convolve, Matrix
 from noisytorch.convert.layers.pieces import Piece, outline
 
 _PLACES: dict[Hashable, Tensor] = {}
@@ -75,6 +75,9 @@ class TiledMatrix(NamedTuple):
         out = self.multiply(piece, pixels, bias, Patches(places, asked))
         out = out.movedim(-1, -1 - len(window))
         return out.contiguous() if signal.is_contiguous() else out
+
+
+LoadedMatrix = Matrix | TiledMatrix  # As a chip holds it.
 
 
 @functools.lru_cache(maxsize=1024)

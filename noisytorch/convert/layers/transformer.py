@@ -1,7 +1,5 @@
 """Torch's transformer classes, without the short cuts that would skip a site."""
 
-from typing import Any
-
 from torch import nn
 from torch.nn import functional as F
 
@@ -24,19 +22,19 @@ class _AlwaysOff:
 class OpenEncoder(nn.TransformerEncoder):
     """Given a padding mask, torch's encoder would hand its layers nested tensors."""
 
-    use_nested_tensor: Any = _AlwaysOff()
+    use_nested_tensor = _AlwaysOff()
 
 
 class OpenEncoderLayer(nn.TransformerEncoderLayer):
     """In eval mode without gradients, torch's layer would call none of its children."""
 
-    activation_relu_or_gelu: Any = _AlwaysOff()
+    activation_relu_or_gelu = _AlwaysOff()
 
 
 class OpenDecoderLayer(nn.TransformerDecoderLayer):
     """A copy of torch's layer hides an activation module behind `F.relu`."""
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         was_hidden = "activation" in state
         super().__setstate__(state)
         if not was_hidden:

@@ -45,7 +45,7 @@ class History:
         self.doubtful: set[str] = set()
         self.excluded: dict[str, set[str]] = {}
         self.root_id, self.is_entrance = 0, False
-        self.seat: tuple[dict[str, nn.Module], str] | None = None
+        self.seat: tuple[dict[str, nn.Module | None], str] | None = None
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"root_id": 0, "seat": None}  # A copy of a layer leaves its model be.

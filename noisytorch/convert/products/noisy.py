@@ -2,12 +2,14 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from noisytorch.convert.layers.array import WeightArray, array_at
 from noisytorch.convert.layers.kinds import is_conv1d
-from noisytorch.convert.places import AFTER, CONVERTER, STEP, WEIGHTS, attached, place_at
+from noisytorch.convert.layers.matrix import Matrix
+from noisytorch.convert.places import AFTER, CONVERTER, STEP, WEIGHTS, attached, place_at, site_at
 from noisytorch.convert.products.calls import Loaded, history
 from noisytorch.convert.products.on_tiles import multiply_on_tiles
 from noisytorch.convert.products.operations import Product
@@ -19,21 +21,21 @@ from noisytorch.sources.site.neuron_noise import NeuronNoise
 class Sources(NamedTuple):
     """Those of one matrix, each of which may be None."""
 
-    converter: Any
-    cells: Any
+    converter: NeuronNoise | None
+    cells: WeightArray | None
     site: NeuronNoise | None
 
     @classmethod
     def of(cls, owner: nn.Module, name: str, is_known: bool) -> "Sources":
         """Look them up. A known layer's own serve its weights wherever those are used."""
-        held = attached(owner)
-        cells = held.get(WEIGHTS)
+        cells = array_at(owner)
         if cells is None or name not in cells.streams:
-            cells = held.get(place_at(WEIGHTS, name))
+            cells = array_at(owner, place_at(WEIGHTS, name))
         if not is_known:
-            return cls(held.get(place_at(CONVERTER, name)), cells, held.get(place_at(AFTER, name)))
-        sites = [held[place] for place in (AFTER, STEP, "q") if place in held]
-        return cls(held.get(CONVERTER), cells, sites[0] if sites else None)
+            converter, site = (site_at(owner, place_at(kind, name)) for kind in (CONVERTER, AFTER))
+            return cls(converter, cells, site)
+        places = [place for place in (AFTER, STEP, "q") if place in attached(owner)]
+        return cls(site_at(owner, CONVERTER), cells, site_at(owner, places[0]) if places else None)
 
 
 def multiply(
@@ -69,7 +71,7 @@ def multiply(
 
 
 def _on_chip(
-    product: Product, index: int, label: Stored, cells: Any, is_inside: bool, loaded: Loaded
+    product: Product, index: int, label: Stored, cells: WeightArray, is_inside: bool, loaded: Loaded
 ) -> Tensor:
     matrix, factors = label.matrix, list(product.factors)
     is_flipped = is_conv1d(matrix.owner)  # A chip's errors are drawn for outputs by inputs.
@@ -82,6 +84,7 @@ def _on_chip(
     if cells.is_tiled:
         return multiply_on_tiles(product, index, label, load, is_flipped)
     held = loaded.get(whole) or (load(whole.T).part(Tensor.t) if is_flipped else load(whole))
+    assert isinstance(held, Matrix)
     if label.whole is not None:  # Every part of a matrix, however it is cut, has its errors.
         loaded[whole] = held
         held = held.part(functools.partial(replay, label.path))

@@ -8,14 +8,14 @@ from torch import Tensor
 
 from noisytorch._compat import eager_when_compiling, viewed
 from noisytorch.convert.layers.pieces import Piece, outline
-from noisytorch.convert.layers.tiled import TiledMatrix
+from noisytorch.convert.layers.tiled import LoadedMatrix, TiledMatrix
 from noisytorch.convert.products.operations import Product, name_of
 from noisytorch.convert.products.origins import CASTS, Step, Stored, replay
 
 
 @eager_when_compiling
 def multiply_on_tiles(
-    product: Product, index: int, label: Stored, load: Callable[[Tensor], TiledMatrix], flip: bool
+    product: Product, index: int, label: Stored, load: Callable[[Tensor], LoadedMatrix], flip: bool
 ) -> Tensor:
     """Return a product whose factor `index` is a weight, which lies flipped if `flip` is set."""
     weight, signal = product.factors[index], product.factors[1 - index]
@@ -41,6 +41,7 @@ def multiply_on_tiles(
         chosen = torch.bucketize(rows, product.ends.long(), right=True).clamp(max=len(view) - 1)
         view, starts = view[0].expand(len(signal), -1, -1), (chosen * view.stride(0))[:, None, None]
         own = other[0] + own[1:]
+    assert isinstance(matrix, TiledMatrix)
     out = _einsum(matrix, view, starts, origin, signal, (own, other, result))
     out = out if product.gain == 1 else out * product.gain
     return out if product.offset is None else out + product.offset.to(out.dtype)

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from noisytorch._compat import attention_by_steps, run_when_compiling
 from noisytorch.convert.layers.matrix import Convolve, Matrix
-from noisytorch.convert.layers.recurrent.steps import advance
+from noisytorch.convert.layers.recurrent.steps import step_cell
 
 # The aten operations beneath all that follow, which the audit watches.
 ATEN_PRODUCTS = re.compile(
@@ -40,6 +40,8 @@ _LETTERS = string.ascii_letters
 
 
 Function = Callable[..., Any]  # Any of torch's.
+Args = Sequence[Any]  # Those of a call of one.
+Kwargs = dict[str, Any]
 IsStored = Callable[[Tensor], bool]
 
 
@@ -48,8 +50,8 @@ class Operation(NamedTuple):
 
     name: str
     function: Function
-    args: Sequence[Any]
-    kwargs: dict[str, Any]
+    args: Args
+    kwargs: Kwargs
 
     def on(self, first: Tensor) -> Any:
         """Make the call again, on another first argument."""
@@ -193,7 +195,7 @@ def summed_product(signal: Tensor, weight: Tensor, dims: Sequence[int]) -> Produ
     return einsum_product((signal.squeeze(lacking), weight), (own, letters, out))
 
 
-def _leading(operation: Operation, *names: str) -> tuple[Any, Sequence[Any], dict[str, Any]]:
+def _leading(operation: Operation, *names: str) -> tuple[Args, Args, Kwargs]:
     """Split the arguments of these names off the others."""
     args, kwargs = operation[2:]
     found = [args[i] if i < len(args) else kwargs.get(name) for i, name in enumerate(names)]
@@ -207,7 +209,7 @@ def _matmul(left: int, right: int) -> tuple[str, str, str]:
     return first + rows + "i", second + "i" + columns, batch + rows + columns
 
 
-def _operands(args: Any) -> list[Tensor]:
+def _operands(args: Args) -> list[Tensor]:
     return list(args[1] if isinstance(args[1], list | tuple) else args[1:])
 
 
@@ -229,8 +231,8 @@ def _explicit(equation: str, operands: Sequence[Tensor]) -> tuple[list[str], str
 # the call does in products of two factors.
 
 
-def _einsum(is_stored: IsStored, *args: Any) -> Tensor:
-    terms, out = _explicit(args[0], operands := _operands(args))
+def _einsum(is_stored: IsStored, equation: str, *args: Tensor | Sequence[Tensor]) -> Tensor:
+    terms, out = _explicit(equation, operands := _operands((equation, *args)))
     pairs = list(zip(terms, operands, strict=True))
     (own, result), *rest = [p for kind in (False, True) for p in pairs if is_stored(p[1]) == kind]
     while rest:
@@ -264,11 +266,8 @@ def _chain(is_stored: IsStored, factors: Sequence[Tensor]) -> Tensor:
     return functools.reduce(torch.matmul, factors)
 
 
-def _cell(mode: str, _: IsStored, signal: Tensor, state: Any, *parameters: Any) -> Any:
-    state, biases = tuple(state) if mode == "LSTM" else (state,), (*parameters[2:], None, None)
-    from_input = F.linear(signal, parameters[0], biases[0])
-    state = advance(mode, from_input, F.linear(state[0], parameters[1], biases[1]), state)
-    return state if mode == "LSTM" else state[0]
+def _cell(mode: str, _: IsStored, *args: Any) -> Tensor | tuple[Tensor, ...]:
+    return step_cell(mode, *args)
 
 
 COMPOSITES: dict[str, Function] = {

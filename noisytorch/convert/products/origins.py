@@ -3,14 +3,14 @@
 import math
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from noisytorch._compat import address, viewed
 from noisytorch.convert.layers.matrices import is_thin
-from noisytorch.convert.products.operations import Function, Operation
+from noisytorch.convert.products.operations import Args, Function, Kwargs, Operation
 
 # These pick or rearrange values, so they can be done again on a chip's version of a matrix.
 _INDEXING = frozenset(("__getitem__", "index_select", "gather", "take_along_dim", "select"))
@@ -55,8 +55,8 @@ class Step(NamedTuple):
     """A call that takes a part of its first argument, and which item of its result that is."""
 
     function: Function
-    args: Sequence[Any]
-    kwargs: dict[str, Any]
+    args: Args
+    kwargs: Kwargs
     item: int | None = None
 
 
@@ -178,7 +178,9 @@ class Origins(TensorTable[Label]):
         """Whether the tensor depends on a signal's values."""
         return not isinstance(self.get(tensor), Stored | str)
 
-    def follow(self, operation: Operation, inputs: list[Tensor], result: Any, depth: int) -> None:
+    def follow(
+        self, operation: Operation, inputs: list[Tensor], result: object, depth: int
+    ) -> None:
         """Label the result of a call, which is no product of a signal with a stored matrix."""
         name, function, args, kwargs = operation
         labels = [self.get(tensor) for tensor in inputs]
@@ -283,7 +285,7 @@ def _laid_out(whole: Tensor, shape: Sequence[int], strides: Sequence[int], offse
     return whole.contiguous().view(-1)[offset:].as_strided(shape, strides)
 
 
-def cut(value: Any, dim: int, start: int, size: int) -> Any:
+def cut(value: Tensor, dim: int, start: int, size: int) -> Tensor:
     """Narrow a tensor along a negative dimension, unless it is broadcast there."""
     is_long = isinstance(value, Tensor) and 0 < -dim <= value.ndim and value.shape[dim] > 1
     return value.narrow(dim, start, size) if is_long else value

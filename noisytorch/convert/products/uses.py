@@ -1,18 +1,20 @@
 """How a model's own code uses a stored matrix, as far as its cells need to know."""
 
 from collections.abc import Iterable
-from typing import Any
 
 from torch import Tensor
 
 from noisytorch._compat import tensor_tables
-from noisytorch.convert.layers.layout import Layout, Use, note_layer
+from noisytorch.convert.layers.array import WeightArray
+from noisytorch.convert.layers.layout import Layout, Use
 from noisytorch.convert.layers.matrices import stored_tensor
 from noisytorch.convert.products.operations import Product, name_of
 from noisytorch.convert.products.origins import CASTS, Stored, replay
 
 
-def note_use(cells: Any, product: Product, index: int, label: Stored, is_inside: bool) -> None:
+def note_use(
+    cells: WeightArray, product: Product, index: int, label: Stored, is_inside: bool
+) -> None:
     """Add a product, whose factor `index` is the weight, to what its cells know of the matrix."""
     matrix, factor = label.matrix, product.factors[index]
     whole, tables = factor if label.whole is None else label.whole, tensor_tables(matrix.owner)
@@ -26,8 +28,8 @@ def note_use(cells: Any, product: Product, index: int, label: Stored, is_inside:
         is_biased = is_inside or product.offset is tables[0].get("bias")
         use = use if is_biased or not matrix.is_known else use._replace(skips_bias=True)
     elif matrix.is_known:
-        note_layer(cells, matrix.owner)
-    elif use.layout is None and not cells.cells.is_elementwise:
+        cells.note_layer(matrix.owner)
+    elif use.layout is None and cells.needs_layout:
         use = use._replace(layout=_layout(product, index, label, whole))
     if use != known:
         cells.uses[matrix.name] = use

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -21,7 +20,9 @@ from noisytorch.convert.products.joined import multiply_parts
 from noisytorch.convert.products.noisy import Sources, multiply
 from noisytorch.convert.products.operations import (
     COMPOSITES,
+    Args,
     Function,
+    Kwargs,
     Operation,
     Product,
     as_product,
@@ -68,9 +69,8 @@ class ProductWatcher(TorchFunctionMode):
         self.multiplied: set[int] = set()
         self.is_eager = not torch.compiler.is_compiling()
         self._feeders: dict[int, int] = {}
-        self._waiting: (
-            dict[int, nn.Module] | None
-        ) = {}  # Until a matrix is used: those read, by id.
+        # Until a matrix is used, the owners of those that were read, by the matrix's id.
+        self._waiting: dict[int, nn.Module] | None = {}
         self._in_numpy: dict[bool, list[StoredMatrix]] = {}  # By whether they are signals.
 
     def begin(self, call: MethodCall, is_first: bool) -> None:
@@ -145,8 +145,8 @@ class ProductWatcher(TorchFunctionMode):
         return any(isinstance(label, Stored) or self._likeness(x, label) for x, label in labels)
 
     def __torch_function__(
-        self, func: Function, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+        self, func: Function, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         kwargs, name = kwargs or {}, name_of(func)
         if name in _METADATA or self._is_asleep(inputs := _tensors((*args, *kwargs.values()))):
             return func(*args, **kwargs)

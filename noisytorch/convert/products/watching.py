@@ -6,8 +6,8 @@ its first call, and from the moment that its code takes a noisy matrix out of an
 
 import sys
 import threading
-from collections.abc import Callable, Generator
-from typing import Any, TypeVar
+from collections.abc import Callable, Generator, Mapping
+from typing import TypeVar, TypeVarTuple
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +24,7 @@ from noisytorch.convert.products.calls import MethodCall, history
 from noisytorch.convert.products.watcher import ProductWatcher, active_watcher
 
 T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 
 
 class Running(threading.local):
@@ -40,8 +41,8 @@ def run_method(
     module: nn.Module,
     method: str,
     function: Callable[..., T],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
+    args: tuple[object, ...],
+    kwargs: Mapping[str, object],
     watcher: ProductWatcher | None = None,
     is_deep: bool = False,
 ) -> T:
@@ -158,11 +159,12 @@ def is_kept_signal(value: object) -> bool:
 
 
 def resumed(
-    module: nn.Module, method: str, steps: Generator[T, Any, Any]
-) -> Generator[T, Any, Any]:
+    module: nn.Module, method: str, steps: Generator[T, object, object]
+) -> Generator[T, object, object]:
     """Run each step of a method that is a generator as a call of that method."""
-    step: Callable[[Any], T] = steps.send
-    value, watcher = None, ProductWatcher(MethodCall(module, method, (), None, True))
+    step: Callable[..., T] = steps.send
+    value: object = None
+    watcher = ProductWatcher(MethodCall(module, method, (), None, True))
     while True:
         try:
             item = run_method(module, method, step, (value,), {}, watcher)
@@ -174,7 +176,7 @@ def resumed(
             step, value = steps.throw, error
 
 
-def unwatched(function: Callable[..., T], *args: Any) -> T:
+def unwatched(function: Callable[[*Ts], T], *args: *Ts) -> T:
     """Return `function(*args)`, which is a known layer's own work."""
     active = active_watcher() if function_mode_count() else None
     is_eager = not torch.compiler.is_compiling()

@@ -18,7 +18,7 @@ from noisytorch.convert.layers.kinds import WEIGHT_LAYERS, walk
 from noisytorch.convert.places import CONVERTER, WEIGHTS, place_at, split_place
 from noisytorch.convert.select import Selector
 from noisytorch.convert.sites import select_sites
-from noisytorch.convert.slots import Slot, slots
+from noisytorch.convert.slots import SiteSlot, Slot, of_kind, slots
 from noisytorch.devices.ranges.peaks import pooled_peaks, robust_peak, signal_peaks
 from noisytorch.noise.laws.gaussian import Noise
 from noisytorch.running.auditing import audit
@@ -26,7 +26,6 @@ from noisytorch.running.batches import as_batches
 from noisytorch.running.inputs import as_arguments
 from noisytorch.running.ranks import await_ranks, gather
 from noisytorch.sources.site.neuron_noise import NeuronNoise
-from noisytorch.sources.site.state import SiteState
 
 
 class _Default(Enum):
@@ -78,34 +77,29 @@ def calibrate(
     if shared:
         await_ranks("Call calibrate on every rank, or pass shared=False to use this rank alone.")
     among = None if sites is None else {_converter_of(slot) for slot in chosen}
-    old = [
-        s for s in slots(model) if s.kind == CONVERTER and (not among or _converter_of(s) in among)
-    ]
-    kept, new = old if named.get(True, 1) else [], []
+    converters = [slot for slot in of_kind(NeuronNoise, slots(model)) if slot.kind == CONVERTER]
+    old = [slot for slot in converters if not among or _converter_of(slot) in among]
+    staying = old if named.get(True, 1) else []
+    new: list[SiteSlot] = []
     if named.get(True):
         present = {_converter_of(slot) for slot in old}
         for (host, place), name in _converter_places(model, first).items():
             if (host, place) not in present and (not among or (host, place) in among):
                 new.append(Slot(name, host, place, NeuronNoise(Noise())))
                 new[-1].source.dormant = place != CONVERTER
-    every = [*chosen, *kept, *new]
-    free = [s for s in every if sites is not None or not _is_chosen(s.source.state.own)]
+    every = [*chosen, *staying, *new]
+    free = [s for s in every if sites is not None or not s.source.state.own.is_range_chosen]
     install(model, new)
     try:
         scales = _full_scales(model, inputs, free, shared) if free else {}
     except BaseException:
         uninstall(new)
         raise
-    uninstall([] if kept else old)
+    uninstall([] if staying else old)
     for slot in every:
         bits = named.get(slot.kind == CONVERTER, slot.source.state.own.bits)
         slot.source.calibrated(scales.get(slot), bits)
     return model
-
-
-def _is_chosen(own: SiteState) -> bool:
-    """Whether the user or training chose the range."""
-    return own.fixed_range or (own.learned is not None and own.range is not None)
 
 
 def _converter_of(slot: Slot) -> tuple[nn.Module, str]:
@@ -114,8 +108,8 @@ def _converter_of(slot: Slot) -> tuple[nn.Module, str]:
 
 
 def _full_scales(
-    model: nn.Module, inputs: Iterable[Any], chosen: Sequence[Slot], shared: bool = False
-) -> dict[Slot, float]:
+    model: nn.Module, inputs: Iterable[Any], chosen: Sequence[SiteSlot], shared: bool = False
+) -> dict[SiteSlot, float]:
     """Run the inputs on ideal hardware, and return a full scale for each chosen slot that ran."""
     copies = (as_arguments(model, batch).copy() for batch in inputs)
     peaks = signal_peaks(model, (partial(model, *args, **kwargs) for args, kwargs in copies))

@@ -3,7 +3,6 @@
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,8 +18,8 @@ from noisytorch.sources.learned import log_factors
 from noisytorch.sources.site.neuron_noise import NeuronNoise
 
 # `choose(label, shape, present)` returns the parameter that some ranges are to have, or None.
-Choose = Callable[[str, tuple[int, ...], Any], Any]
-_HOOKS: Any = WeakIdKeyDictionary()  # The handles of each parameter's hooks.
+Choose = Callable[[str, tuple[int, ...], nn.Parameter | None], nn.Parameter | None]
+_HOOKS = WeakIdKeyDictionary()  # The handles of each parameter's hooks.
 
 
 def range_parameters(model: nn.Module, *, shared: bool = True) -> list[nn.Parameter]:
@@ -61,10 +60,13 @@ def start_learning(model: nn.Module, uncalibrated: bool = True) -> dict[str, nn.
     """
     device = next((p.device for p in model.parameters()), torch.device("cpu"))
 
-    def choose(label: str, shape: tuple[int, ...], present: Any) -> Any:
+    def choose(
+        label: str, shape: tuple[int, ...], present: nn.Parameter | None
+    ) -> nn.Parameter | None:
         present = log_factors(0.0, *shape, device=device) if present is None else present
         present.data = present.data.to(device)
-        return present.requires_grad_()
+        present.requires_grad = True
+        return present
 
     chosen = [s for s in slots(model) if uncalibrated or getattr(s.source.state.own, "range", True)]
     return _each_range(chosen, choose)
@@ -78,7 +80,9 @@ def learned_ranges(chosen: Iterable[Slot]) -> dict[str, nn.Parameter]:
 def reuse_parameters(model: nn.Module, earlier: Mapping[str, nn.Parameter]) -> None:
     """Put a model's present ranges into its earlier parameters, which an optimiser may hold."""
 
-    def choose(label: str, shape: tuple[int, ...], present: Any) -> Any:
+    def choose(
+        label: str, shape: tuple[int, ...], present: nn.Parameter | None
+    ) -> nn.Parameter | None:
         if (old := earlier.get(label)) is None or old.shape != shape or not old.requires_grad:
             return present
         old.data.zero_() if present is None else old.data.copy_(present)
@@ -90,14 +94,15 @@ def reuse_parameters(model: nn.Module, earlier: Mapping[str, nn.Parameter]) -> N
 def _each_range(chosen: Iterable[Slot], choose: Choose) -> dict[str, nn.Parameter]:
     found = {}
     for host, _, place, source in chosen:
-        own, label = source.state.own, f"{host}:{place}"
+        label = f"{host}:{place}"
         if isinstance(source, NeuronNoise):
+            own = source.state.own
             if not own.fixed_range and (own.range or (own.lacks_range() and not source.dormant)):
                 found[label] = new = choose(label, (), own.learned)
                 if new is not own.learned:
                     source.state.assign(learned=new)
-        elif isinstance(source, TileArray) and not own.digital:
-            for key, setup in own.setups.items():
+        elif isinstance(source, TileArray) and not source.state.own.digital:
+            for key, setup in source.state.own.setups.items():
                 if count := setup.range_count:
                     name = f"{label}:{key[0]}:{tuple(key[1])}"
                     found[name] = new = choose(name, (count,), setup.learned)
@@ -118,8 +123,8 @@ class _Expiry:
         self._then = self._now.clone()
 
     def __call__(self, _: Tensor) -> None:
-        parameter: Any = self._parameter()
-        if (grad := parameter.grad) is not None:
+        parameter = self._parameter()
+        if parameter is not None and (grad := parameter.grad) is not None:
             parameter.grad = grad.where((self._now == self._then).all() & grad.isfinite(), 0.0)
         self._then.copy_(self._now)
 

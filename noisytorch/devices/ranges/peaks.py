@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from noisytorch.convert.sites import watching
-from noisytorch.convert.slots import Slot
+from noisytorch.convert.slots import SiteSlot, Slot, of_kind
 from noisytorch.running.flow import tensors_in
 from noisytorch.running.runner import Runner, evaluating
 from noisytorch.running.sample_axes import batch_is_second
@@ -24,15 +24,18 @@ _RARE, _FENCE = 0.02, 30.0  # This share, or one, may be glitches, if over so ma
 def collect_peaks(
     runner: Runner,
     calls: Iterable[partial[Any]],
-    note: Callable[[Slot, Tensor], None] = lambda slot, signal: None,
-) -> dict[Slot, Tensor]:
+    note: Callable[[SiteSlot, Tensor], None] = lambda slot, signal: None,
+) -> dict[SiteSlot, Tensor]:
     """Make calls of a model on ideal hardware, and return each sample's peaks at each site.
 
     They are shaped (samples, 2): how far it reaches below 0, and above. `note` sees each signal.
     """
-    every, batch_second = {s.source: s for s in runner.slots}, batch_is_second(runner.model)
-    peaks: dict[Slot, list[Tensor]] = defaultdict(list)
-    in_call: dict[Slot, list[Tensor]] = defaultdict(list)
+    every, batch_second = (
+        {s.source: s for s in of_kind(NeuronNoise, runner.slots)},
+        batch_is_second(runner.model),
+    )
+    peaks: dict[SiteSlot, list[Tensor]] = defaultdict(list)
+    in_call: dict[SiteSlot, list[Tensor]] = defaultdict(list)
 
     def watch(site: NeuronNoise, signal: Tensor) -> Tensor:
         if signal.numel():
@@ -40,7 +43,7 @@ def collect_peaks(
             in_call[every[site]].append(_sample_peaks(site, signal, batch_second))
         return signal
 
-    with torch.no_grad(), watching(every, watch):
+    with torch.no_grad(), watching(runner.sources, watch):
         for call in calls:
             call()
             runner.rewind()
@@ -66,8 +69,8 @@ def signal_peaks(model: nn.Module, calls: Iterable[partial[Any]]) -> dict[str, T
 
 
 def pooled_peaks(
-    parts: Sequence[Mapping[str, Tensor]], chosen: Sequence[Slot]
-) -> dict[Slot, Tensor]:
+    parts: Sequence[Mapping[str, Tensor]], chosen: Sequence[SiteSlot]
+) -> dict[SiteSlot, Tensor]:
     """Join some results of `signal_peaks`, for each chosen slot that is in any of them."""
     found = {s: [part[_label(s)] for part in parts if _label(s) in part] for s in chosen}
     return {slot: torch.cat(peaks) for slot, peaks in found.items() if peaks}

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from noisytorch.devices.array import ChipArray
-from noisytorch.devices.tiles.crossbar import Crossbar
 from noisytorch.devices.tiles.grid import Grid
 from noisytorch.devices.tiles.held import Tiles
 from noisytorch.devices.tiles.mapping import mapped_inputs, side_macs
 from noisytorch.devices.tiles.reading import drive, sample_ranges
 from noisytorch.devices.tiles.stage import INPUTS, unscaled
+from noisytorch.devices.tiles.state import TileState
 from noisytorch.sources.prices import Prices
 from noisytorch.sources.work import Work
 
@@ -74,7 +74,9 @@ class TileActivity:
 
     def work(self, prices: Prices, variant: Variant | None = None) -> Work:
         """Return it for the present design, or for one with other copies, converters or light."""
-        crossbar: Crossbar = self.array.state.get().scaled
+        state = self.array.state.get()
+        assert isinstance(state, TileState)
+        crossbar = state.scaled
         variant = variant or crossbar
         depth, grids = variant.copies * len(crossbar.slice_bits), self.grids.values()
         tiles = depth * sum(grid.bands * grid.across for grid in grids)

@@ -6,7 +6,7 @@ from noisytorch._compat import eager_when_compiling
 from noisytorch.convert.layers.matrix import Matrix
 from noisytorch.convert.layers.pieces import Piece
 from noisytorch.convert.layers.tiled import Patches, TiledMatrix
-from noisytorch.devices.array import ChipArray, real_values
+from noisytorch.devices.array import Cached, ChipArray, real_values
 from noisytorch.devices.cells.model import CellModel
 from noisytorch.devices.tiles.call import multiply
 from noisytorch.devices.tiles.crossbar import Crossbar
@@ -20,6 +20,7 @@ class TileArray(ChipArray):
     """Runs a layer's products on tiles."""
 
     state: Timeline[TileState]
+    _cache: dict[Key, Cached]  # type: ignore[assignment]
     is_tiled = True
 
     def __init__(self, crossbar: Crossbar, chip: Chip, streams: dict[str, int]) -> None:
@@ -51,7 +52,7 @@ class TileArray(ChipArray):
     @property
     def used(self) -> list[Key]:
         """The matrices that calibration or a later call has used."""
-        return list(self.state.get().setups | self._cache)
+        return list(dict.fromkeys([*self.state.get().setups, *self._cache]))
 
     def forget(self) -> None:
         self.state.assign(setups={})

@@ -11,7 +11,6 @@ from torch import Tensor
 from noisytorch._compat import Vmap, sole_vmap
 from noisytorch._launcher import (
     kernels_for,
-    needs_gradient,
 )
 from noisytorch.convert.layers.tiled import Patches, unfolded
 from noisytorch.devices.tiles.activity import TileActivity
@@ -21,7 +20,7 @@ from noisytorch.devices.tiles.held import Tiles
 from noisytorch.devices.tiles.mapping import mapped_inputs, unmapped_inputs
 from noisytorch.devices.tiles.matrix import MatrixOnTiles
 from noisytorch.devices.tiles.reading import READ_NOISE, Watched, read_tiles
-from noisytorch.noise.tensors import check_resolved
+from noisytorch.noise.tensors import is_autocast, product_dtype
 from noisytorch.sources.source import Activity, Call, Cause, Errors, Observer
 
 
@@ -30,16 +29,15 @@ def multiply(
 ) -> Tensor:
     """Do the work of `TiledMatrix.multiply`."""
     (groups, outputs, inputs), places = matrix.shape, patches.places if patches else None
-    given = signal.ndim and signal.shape[-1] * (1 if places is None else places.shape[-1])
-    if given != groups * inputs:
-        raise RuntimeError(f"These tiles take {groups * inputs} inputs, but got {given}.")
-    device, dtype, interceptor = signal.device.type, signal.dtype, matrix.state.interceptor
-    is_cast = device != "meta" and torch.is_autocast_enabled(device)
+    width = signal.ndim and signal.shape[-1] * (1 if places is None else places.shape[-1])
+    if width != groups * inputs:
+        raise RuntimeError(f"These tiles take {groups * inputs} inputs, but got {width}.")
+    interceptor, is_cast = matrix.state.interceptor, is_autocast(signal)
     if interceptor is None and (passes := _shared_by(matrix, bias)) is not None:
         with passes.stepped_out():
             return passes.wrapped(multiply(matrix, passes.unwrapped(signal, 0), bias, patches), 0)
     is_fused = interceptor is None and not is_cast and _has_kernel(matrix, signal, bias)
-    if is_fused and not needs_gradient(signal, matrix.whole, bias, matrix.learned):
+    if is_fused and not (torch.is_grad_enabled() and matrix.has_gradient(signal, bias)):
         return read_fused(matrix.held(), signal, bias, places)
     signal = signal if places is None else unfolded(signal, places)
     if is_fused and has_fused_gradient(tiles := matrix.with_ranges(matrix.held())):
@@ -51,17 +49,16 @@ def multiply(
         tiles.packed = matrix.held().packed
         return read_with_gradient(tiles, signal, matrix.view, bias, replay, matrix.array.chip)
     if not signal.is_floating_point():
-        raise TypeError(f"Tiles need a real floating-point signal, but got {dtype}.")
-    dtype = torch.get_autocast_dtype(device) if is_cast and dtype != torch.float64 else dtype
-    rows = signal.reshape(-1, groups, inputs)
+        raise TypeError(f"Tiles need a real floating-point signal, but got {signal.dtype}.")
+    dtype, rows = product_dtype(signal), signal.reshape(-1, groups, inputs)
     rows = rows.to(torch.promote_types(matrix.view.dtype, torch.float32))
-    with torch.autocast(device, enabled=False) if is_cast else contextlib.nullcontext():
+    with torch.autocast(signal.device.type, enabled=False) if is_cast else contextlib.nullcontext():
         if interceptor is not None:
             out = interceptor(TileCall(matrix, rows, patches.asked if patches else 1.0))
         else:
             out = read_tiles(matrix.tiles(), rows)
-            if dtype.itemsize < 4:
-                _check_precision(matrix, rows, out, dtype)
+            if dtype.itemsize < 4 and matrix.state.scale == 1 and matrix.state.crossbar.is_noisy:
+                matrix.array.check_precision(dtype, lambda: (out - matrix.ideal(rows), out))
     out = out if bias is None else out + bias
     return out.to(dtype).reshape(*signal.shape[:-1], groups * outputs)
 
@@ -70,7 +67,7 @@ def _shared_by(matrix: MatrixOnTiles, bias: Tensor | None) -> Vmap | None:
     """Return the `vmap` whose passes are all just more reads of these tiles, as in sampling."""
     if torch.is_grad_enabled() or (passes := sole_vmap()) is None or not passes.is_independent:
         return None
-    tensors = (matrix.whole, bias, matrix.array.chip.state.get().key, matrix.own_setup().learned)
+    tensors = (matrix.whole, bias, matrix.array.chip.state.get().key, matrix.log_ranges)
     return None if any(t is not None and passes.is_batched(t) for t in tensors) else passes
 
 
@@ -80,17 +77,6 @@ def _has_kernel(matrix: MatrixOnTiles, signal: Tensor, bias: Tensor | None) -> b
     width = matrix.shape[0] * matrix.shape[1]
     fits = bias is None or (bias.stride() == (1,) and bias.numel() == width)
     return fits and fits_kernel(matrix.held())
-
-
-def _check_precision(
-    matrix: MatrixOnTiles, signal: Tensor, out: Tensor, dtype: torch.dtype
-) -> None:
-    array = matrix.array
-    is_open = (
-        array.is_unchecked(dtype) and matrix.state.scale == 1 and matrix.state.crossbar.is_noisy
-    )
-    if is_open and check_resolved(out - matrix.ideal(signal), out, dtype):
-        array.resolved = id(array.state.own), dtype
 
 
 class TileCall(Call):

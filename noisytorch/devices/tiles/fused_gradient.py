@@ -1,13 +1,13 @@
 """The backward pass of the fused read. It gives what autograd gives for `read_tiles`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from noisytorch._compat import eager_apply
+from noisytorch._compat import AutogradContext, eager_apply
 from noisytorch._launcher import (
     kernels_for,
 )
@@ -45,18 +45,24 @@ def read_with_gradient(
 class _Read(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, signal: Tensor, weight: Tensor, bias: Any, ranges: Any, *rest: Any
+        ctx: AutogradContext,
+        signal: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        ranges: Tensor | None,
+        tiles: Tiles,
+        *rest: object,
     ) -> Tensor:
-        tiles, key, trace = rest[0], draw_key(), None
+        key, trace = draw_key(), None
         if tiles.output_range or ctx.needs_input_grad[3]:
             count = signal.numel() // signal.shape[-1]
             trace = signal.new_empty(2, *tiles.scales.shape[:2], count, tiles.grid.columns)
         ctx.save_for_backward(signal, weight, bias, ranges, trace)
-        ctx.rest = *rest, key
+        ctx.rest = tiles, *rest, key
         return read_fused(tiles, signal, bias, None, key, trace)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: AutogradContext, grad: Tensor) -> tuple[Tensor | None, ...]:
         (*inputs, trace), (tiles, replay, chip, key) = ctx.saved_tensors, ctx.rest
         needs, grad = ctx.needs_input_grad[:4], grad.reshape(-1, grad.shape[-1])
         if needs[1] or needs[3]:
@@ -78,24 +84,26 @@ class _Read(torch.autograd.Function):
         )
 
 
-def _pulled(tiles: Tiles, signal: Tensor, grad: Tensor, trace: Any, needs: Any) -> tuple[Any, ...]:
+def _pulled(
+    tiles: Tiles, signal: Tensor, grad: Tensor, trace: Tensor | None, needs: Sequence[bool]
+) -> tuple[Any, ...]:
     grid, mapping, count = tiles.grid, tiles.mapping, len(grad)
     grad = grad.view(count, grid.groups, grid.outputs)
     width = grid.across * grid.columns
     # These are shaped (bands, count, all columns or rows).
-    felt = F.pad(grad, (0, width - grid.outputs)) if width > grid.outputs else grad
-    felt = felt.transpose(0, 1)[:, None].expand(-1, grid.down, -1, -1).flatten(0, 1)
+    d_sums = F.pad(grad, (0, width - grid.outputs)) if width > grid.outputs else grad
+    d_sums = d_sums.transpose(0, 1)[:, None].expand(-1, grid.down, -1, -1).flatten(0, 1)
     signal, side = signal.reshape(count, grid.groups, grid.inputs), tiles.side_weights
     inputs = mapped_inputs(signal, mapping, grid)[:, 0]
     ranges = sample_ranges(inputs) if tiles.input_ranges is None else tiles.input_ranges[:, 0]
-    by_tile = felt.unflatten(2, (grid.across, grid.columns)).transpose(1, 2)
+    by_tile = d_sums.unflatten(2, (grid.across, grid.columns)).transpose(1, 2)
     scaled = inputs / ranges
     d_signal = d_weight = d_ranges = None
-    if needs[3]:
+    if needs[3] and trace is not None:
         d_ranges = (by_tile * trace[1] * tiles.scales).sum((1, 2, 3))
     if trace is not None:
-        felt = (by_tile * trace[0]).transpose(1, 2).flatten(2)
-        by_tile = felt.unflatten(2, (grid.across, grid.columns)).transpose(1, 2)
+        d_sums = (by_tile * trace[0]).transpose(1, 2).flatten(2)
+        by_tile = d_sums.unflatten(2, (grid.across, grid.columns)).transpose(1, 2)
     if needs[0] or needs[3]:
         pulled = (by_tile * tiles.scales) @ tiles.values.mT
         pulled = pulled.sum(1) if grid.across > 1 else pulled[:, 0]
@@ -112,7 +120,7 @@ def _pulled(tiles: Tiles, signal: Tensor, grad: Tensor, trace: Any, needs: Any) 
     if needs[1]:
         converter = gaussian_response((0.0,) * 4, Range(1.0, tiles.crossbar.input_bits))
         driven = apply_noise(scaled, converter, 1, True, _NO_KEY).mul_(ranges)
-        d_weight = (felt.mT @ driven)[:, : grid.outputs]
+        d_weight = (d_sums.mT @ driven)[:, : grid.outputs]
         d_weight = unmapped_inputs(d_weight.transpose(0, 1), mapping, grid)
         if mapping is not None and side is not None:
             amounts = mapping.amounts(mapping.balanced(signal))

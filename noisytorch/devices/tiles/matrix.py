@@ -34,7 +34,6 @@ class MatrixOnTiles:
         key: Which matrix it is.
         whole: The tensor that it lies in.
         view: Its own elements of that tensor.
-        learned: Once `held` has run, the parameter of its ranges if that needs a gradient.
     """
 
     def __init__(
@@ -48,9 +47,9 @@ class MatrixOnTiles:
     ) -> None:
         self.array, self.key, self.whole, self.state = array, (name, piece), whole, state
         self.view, self.shape, self._training = piece.view_of(whole), piece.shape, training
-        self._kept: Tiles | None = None
+        self._held: Tiles | None = None
         self._tracked: Tiles | None = None
-        self.learned: Tensor | None = None
+        self._trained: Tensor | None = None  # `log_ranges`, if `held` has left its gradient out.
 
     @property
     def weight(self) -> Tensor:
@@ -78,6 +77,15 @@ class MatrixOnTiles:
                 "never ran during deploy. Call deploy again, with batches that reach it."
             )
         return max(kin, key=_reach)
+
+    @property
+    def log_ranges(self) -> Tensor | None:
+        """The parameter of its ranges, if those are learned."""
+        return self.own_setup().learned
+
+    def has_gradient(self, signal: Tensor, bias: Tensor | None) -> bool:
+        """Whether autograd would record a product with it."""
+        return needs_gradient(signal, bias, self.whole, self.log_ranges)
 
     def ideal(self, signal: Tensor) -> Tensor:
         """Return the exact product, shaped (count, groups * outputs)."""
@@ -122,12 +130,12 @@ class MatrixOnTiles:
 
     def held(self) -> Tiles:
         """Return those of the present chip, with no gradient."""
-        if self._kept is None:
+        if self._held is None:
             setup = self.own_setup()
             learned = setup.learned
             is_read = learned is None or (can_read(learned) and can_read(self.whole))
             setup = setup.settled() if is_read else setup
-            self._kept = self.array.kept(
+            self._held = self.array.cached(
                 self.view,
                 self.key,
                 (self.state.scaled, setup),
@@ -135,16 +143,16 @@ class MatrixOnTiles:
                 lambda: self._programmed(setup, self.draws()),
             )
             if learned is not None and not is_read:  # No pass waits for a GPU.
-                self._kept = self._kept.stretched(learned.exp())
+                self._held = self._held.stretched(learned.exp())
             elif learned is not None and learned.requires_grad:
-                self.learned = learned
-        return self._kept
+                self._trained = learned
+        return self._held
 
     def with_ranges(self, tiles: Tiles) -> Tiles:
         """Return tiles with the gradient of their learned ranges."""
-        if self.learned is None or not torch.is_grad_enabled():
+        if self._trained is None or not torch.is_grad_enabled():
             return tiles
-        return tiles.stretched(unit_factor(self.learned))
+        return tiles.stretched(unit_factor(self._trained))
 
     def tiles(self) -> Tiles:
         """Return those of the present chip, with the gradients of the weight and the ranges."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from noisytorch._compat import without_transforms
 from noisytorch._launcher import (
@@ -47,7 +47,7 @@ class Setup:
     input_ranges: Tensor | None = None
     output_range: float | None = None
     clip: float | None = None
-    learned: Tensor | None = None
+    learned: nn.Parameter | None = None
 
     @property
     def range_count(self) -> int:

@@ -95,11 +95,11 @@ def _norms(rows: Tensor) -> Tensor:
 def sample_inputs(
     model: nn.Module,
     inputs: Iterable[Any],
-    chosen: list[Slot],
+    chosen: list[Slot[TileArray]],
     keeps_rows: Callable[[MatrixOnTiles], bool],
     shared: bool,
     loss: Loss | None = None,
-) -> dict[Slot, list[InputSample]]:
+) -> dict[Slot[TileArray], list[InputSample]]:
     """Run the inputs on ideal hardware, and return a sample for each matrix of the chosen tiles.
 
     With a loss, a backward pass shows how much each vector matters, where the model allows one.
@@ -208,7 +208,7 @@ def _slopes(
         return []
 
 
-def check_samples(found: dict[Slot, list[InputSample]], needs_ranges: bool) -> None:
+def check_samples(found: dict[Slot[TileArray], list[InputSample]], needs_ranges: bool) -> None:
     """Raise unless the samples can serve a calibration."""
     peaks = [(slot.name, float(s.peaks.max())) for slot, own in found.items() for s in own]
     if not peaks:
@@ -229,7 +229,7 @@ def agreed(setups: dict[Key, Setup]) -> dict[Key, Setup]:
     return {key: setup for own in reversed(gather(setups)) for key, setup in own.items()}
 
 
-def _pool(found: dict[Slot, list[InputSample]]) -> None:
+def _pool(found: dict[Slot[TileArray], list[InputSample]]) -> None:
     """Merge in the samples of the other ranks, one layer at a time."""
     for samples in found.values() if ranks() > 1 else ():
         own = {sample.matrix.key: sample for sample in samples}

@@ -1,6 +1,6 @@
 """The settings of a layer's tiles."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from noisytorch.convert.layers.pieces import Piece
 from noisytorch.devices.tiles.crossbar import Crossbar
@@ -25,7 +25,7 @@ class TileState(NamedTuple):
     scale: float = 1.0
     silent: bool = False
     interceptor: Interceptor | None = None
-    scaled: Any = None
+    scaled: Crossbar = Crossbar()
 
     def made_digital(self) -> "TileState":
         """Return the settings of an exact layer."""
@@ -33,8 +33,6 @@ class TileState(NamedTuple):
 
     def settled(self) -> "TileState":
         """Return the settings with learned ranges as plain numbers. This waits for a GPU."""
-        if all(setup.learned is None for setup in self.setups.values()):
-            return self
         return self._replace(setups={key: setup.settled() for key, setup in self.setups.items()})
 
 

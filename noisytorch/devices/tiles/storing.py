@@ -1,8 +1,6 @@
 """The settings of a layer's tiles as plain data, and back."""
 
-from collections.abc import Mapping as Table
 from dataclasses import asdict, fields, replace
-from typing import Any
 
 import torch
 
@@ -13,12 +11,12 @@ from noisytorch.devices.tiles.crossbar import Crossbar, Wires
 from noisytorch.devices.tiles.grid import Grid
 from noisytorch.devices.tiles.mapping import Mapping
 from noisytorch.devices.tiles.programming import Setup
-from noisytorch.noise.storing import as_data, from_data
+from noisytorch.noise.storing import Data, Entry, as_data, from_data
 from noisytorch.sources.chip import Chip
 from noisytorch.sources.learned import log_factors
 
 
-def describe_tiles(array: TileArray) -> dict[str, Any]:
+def describe_tiles(array: TileArray) -> dict[str, Data]:
     """Return the design, and what was calibrated for each matrix."""
     state = array.state.get()
     design = {field.name: getattr(state.scaled, field.name) for field in fields(Crossbar)}
@@ -33,24 +31,24 @@ def describe_tiles(array: TileArray) -> dict[str, Any]:
     }
 
 
-def _describe(setup: Setup) -> dict[str, Any]:
+def _describe(setup: Setup) -> dict[str, Data]:
     mapping = setup.mapping and {
         name: value.tolist() if isinstance(value, torch.Tensor) else value
         for name, value in vars(setup.mapping).items()
         if value is not None
     }
-    entry: dict[str, Any] = {"mapping": mapping, "clip": setup.clip}
+    entry: dict[str, Data] = {"mapping": mapping, "clip": setup.clip}
     if setup.learned is not None:
         entry["learned"] = {"start": _ranges(setup), "log_factors": setup.learned.tolist()}
     return entry | _ranges(setup.settled())
 
 
-def _ranges(setup: Setup) -> dict[str, Any]:
+def _ranges(setup: Setup) -> dict[str, Data]:
     ranges = None if setup.input_ranges is None else setup.input_ranges.tolist()
     return {"input_ranges": ranges, "output_range": setup.output_range}
 
 
-def load_tiles(entry: Table[str, Any], chip: Chip, streams: dict[str, int]) -> TileArray:
+def load_tiles(entry: Entry, chip: Chip, streams: dict[str, int]) -> TileArray:
     """Undo `describe_tiles`."""
     design = dict(entry["crossbar"])
     wires = design.pop("wires")
@@ -71,8 +69,8 @@ def load_tiles(entry: Table[str, Any], chip: Chip, streams: dict[str, int]) -> T
     return array
 
 
-def _setup(entry: Table[str, Any], grid: Grid, crossbar: Crossbar) -> Setup:
-    def tensor(values: Any, *shape: int) -> torch.Tensor:
+def _setup(entry: Entry, grid: Grid, crossbar: Crossbar) -> Setup:
+    def tensor(values: Data, *shape: int) -> torch.Tensor:
         found = torch.tensor(values, dtype=torch.float32, device="cpu")
         if found.shape != shape or not found.isfinite().all():
             raise TypeError(f"{entry['name']} needs finite values shaped {shape}")

@@ -11,7 +11,7 @@ from torch import nn
 
 from noisytorch.convert.scaling import active_sources
 from noisytorch.convert.sites import changed
-from noisytorch.convert.slots import Slot
+from noisytorch.convert.slots import SiteSlot, Slot, of_kind
 from noisytorch.convert.wrapper import wrapper_changes
 from noisytorch.devices.tiles.activity import TileActivity
 from noisytorch.devices.tiles.array import TileArray
@@ -31,7 +31,7 @@ from noisytorch.mitigation.planning.tile_options import (
 from noisytorch.noise.law_stage import Redundancy
 from noisytorch.running.runner import evaluating
 from noisytorch.sources.prices import Prices
-from noisytorch.sources.site.neuron_noise import SiteActivity
+from noisytorch.sources.site.neuron_noise import NeuronNoise, SiteActivity
 from noisytorch.sources.site.state import SiteState
 from noisytorch.sources.timeline import Block, Setting
 from noisytorch.sources.work import Work
@@ -69,7 +69,9 @@ class DesignSpace:
         if not (counts or usage):
             raise ValueError("No site saw a signal. Give inputs that hold some samples.")
         with Block(wrapper_changes(model), shared=False):
-            slots = [s for s in runner.slots if s in counts and s.source.noisy]
+            slots = [
+                s for s in of_kind(NeuronNoise, runner.slots) if s in counts and s.source.noisy
+            ]
         # Ghosts and pilots would hide the shared kinds of noise. And a noise budget, which goes by
         # name, would charge a site for the law on its layer's tiles.
         hiding = [s for s in slots if s.source.redundancy.ghosts or s.source.redundancy.pilots]
@@ -85,8 +87,8 @@ class DesignSpace:
             if usage and prices:
                 self._work = sum(usage.by_layer(prices).values(), Work())
                 energies = {slot: _energy(slot, usage, prices) for slot in slots}
-                for slot, use in usage.uses.items():
-                    if isinstance(use, TileActivity):
+                for slot in of_kind(TileArray, usage.uses):
+                    if isinstance(use := usage.uses[slot], TileActivity):
                         self.tiles.append(TileOptions(slot, use, prices, charges.pop(slot, [])))
             self.sites = [SiteOptions(s, counts[s], charges.pop(s, []), energies[s]) for s in slots]
         raise_small_losses(self.tiles)
@@ -173,7 +175,7 @@ def _by_slot(charges: list[Charge]) -> dict[Slot | None, list[Charge]]:
     return found
 
 
-def _energy(slot: Slot, usage: Usage, prices: Prices) -> float:
+def _energy(slot: SiteSlot, usage: Usage, prices: Prices) -> float:
     """Return the joules of one copy of a site's neurons, with their light."""
     use = usage.uses[slot]
     assert isinstance(use, SiteActivity)

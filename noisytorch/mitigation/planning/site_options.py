@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from noisytorch.convert.slots import Slot
+from noisytorch.convert.slots import SiteSlot
 from noisytorch.mitigation.neurons import NeuronCount, best_pilot_level
 from noisytorch.mitigation.planning import knapsack
 from noisytorch.mitigation.planning.knapsack import Array, Menu
@@ -39,7 +39,7 @@ class SiteOptions(Options[Redundancy]):
     """
 
     def __init__(
-        self, slot: Slot, count: NeuronCount, charges: list[Charge], energy: float
+        self, slot: SiteSlot, count: NeuronCount, charges: list[Charge], energy: float
     ) -> None:
         site, like = slot.source, torch.ones(1, 1, dtype=torch.float64, device="cpu")
         self.slot, self.present, self._count = slot, site.redundancy, count

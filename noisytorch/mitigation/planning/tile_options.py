@@ -9,6 +9,7 @@ import numpy as np
 
 from noisytorch.convert.slots import Slot
 from noisytorch.devices.tiles.activity import TileActivity
+from noisytorch.devices.tiles.array import TileArray
 from noisytorch.devices.tiles.crossbar import MOST_COPIES
 from noisytorch.mitigation.planning import knapsack
 from noisytorch.mitigation.planning.knapsack import Menu
@@ -39,7 +40,7 @@ class TileOptions(Options[TileChoice]):
     """
 
     def __init__(
-        self, slot: Slot, use: TileActivity, prices: Prices, charges: list[Charge]
+        self, slot: Slot[TileArray], use: TileActivity, prices: Prices, charges: list[Charge]
     ) -> None:
         self.slot, self.use, self._prices = slot, use, prices
         state = slot.source.state.own

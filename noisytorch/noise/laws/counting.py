@@ -4,12 +4,12 @@ So photons follow from a key like any other noise, and an analysis can hold or s
 A draw of exactly 0 stands for no noise, and gives the mean.
 """
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from noisytorch._compat import takes_custom_operators
+from noisytorch._compat import VmapInfo, takes_custom_operators
 from noisytorch._launcher import (
     FLOAT32_OR_64,
     define_operator,
@@ -57,9 +57,11 @@ def _empty(signal: Tensor, normals: Tensor, photons: float) -> Tensor:
     return signal.new_empty(torch.broadcast_shapes(signal.shape, normals.shape))
 
 
-def _batched(info: Any, dims: Any, *arguments: Any) -> tuple[Tensor, int]:
-    *tensors, photons = arguments
-    moved = [t[None] if at is None else t.movedim(at, 0) for t, at in zip(tensors, dims)]  # noqa: B905
+def _batched(
+    info: VmapInfo, dims: Sequence[int | None], signal: Tensor, normals: Tensor, photons: float
+) -> tuple[Tensor, int]:
+    pairs = zip((signal, normals), dims, strict=False)
+    moved = [t[None] if at is None else t.movedim(at, 0) for t, at in pairs]
     return torch.ops.noisytorch.counted(*moved, photons), 0
 
 

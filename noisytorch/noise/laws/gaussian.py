@@ -13,6 +13,7 @@ from noisytorch.noise.levels import ComparedByValue, check_levels, fitted
 from noisytorch.noise.memory import as_setting, check_times, flicker_times
 
 KINDS = ("additive", "multiplicative", "correlated_additive", "correlated_multiplicative")
+Level = Any  # A number, or one for each neuron. `Noise` keeps it as a float or a tensor.
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -43,10 +44,10 @@ class Noise(ComparedByValue, NoiseLaw):
             correlation_time), from the first step on. Several times give an equal mixture.
     """
 
-    additive: Any = 0.0
-    multiplicative: Any = 0.0
-    correlated_additive: Any = 0.0
-    correlated_multiplicative: Any = 0.0
+    additive: Level = 0.0
+    multiplicative: Level = 0.0
+    correlated_additive: Level = 0.0
+    correlated_multiplicative: Level = 0.0
     relative: bool = False
     correlation_time: float | tuple[float, ...] = 0.0
 
@@ -95,7 +96,7 @@ class Noise(ComparedByValue, NoiseLaw):
         return signal
 
     @property
-    def _own(self) -> tuple[Any, ...]:
+    def _own(self) -> tuple[Level, ...]:
         shared = self.correlated_additive, self.correlated_multiplicative
         return self.additive, self.multiplicative, *shared
 
@@ -107,13 +108,13 @@ class Noise(ComparedByValue, NoiseLaw):
     def neuron_values(self) -> list[Tensor]:
         return [level for level in self._own if type(level) is Tensor]
 
-    def _levels(self, full_scale: Any, signal: Any = None) -> tuple[Any, ...]:
-        own: Any = self._own
+    def _levels(self, full_scale: FullScale, signal: Tensor | None = None) -> tuple[Level, ...]:
+        own = self._own
         if signal is not None:
-            own = [fitted(level, signal) if isinstance(level, Tensor) else level for level in own]
+            own = tuple(fitted(v, signal) if isinstance(v, Tensor) else v for v in own)
         return (own[0] * full_scale, own[1], own[2] * full_scale, own[3]) if self.relative else own
 
-    def gaussian_levels(self, full_scale: Any) -> tuple[Any, ...] | None:
+    def gaussian_levels(self, full_scale: float | None) -> tuple[float, ...] | None:
         return None if self.correlation_time or self.neuron_values else self._levels(full_scale)
 
     def spreads(
@@ -149,7 +150,9 @@ class Noise(ComparedByValue, NoiseLaw):
     def typical(self) -> "Noise":
         if not self.neuron_values:
             return self
-        levels: Any = {kind: torch.as_tensor(getattr(self, kind), device="cpu") for kind in KINDS}
+        levels: dict[str, Level] = {
+            kind: torch.as_tensor(getattr(self, kind), device="cpu") for kind in KINDS
+        }
         return replace(self, **{kind: v.square().mean().sqrt() for kind, v in levels.items()})
 
     def scaled(self, factor: float) -> "Noise":
@@ -168,7 +171,7 @@ class Noise(ComparedByValue, NoiseLaw):
         return f"{type(self).__name__}({', '.join(parts)}){suffix}"
 
 
-def _shown(level: Any) -> str:
+def _shown(level: float | Tensor) -> str:
     if isinstance(level, Tensor):
         return f"<{level.numel()} from {level.min():.4g} to {level.max():.4g}>"
     return f"{level:.4g}"

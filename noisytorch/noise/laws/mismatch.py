@@ -1,9 +1,9 @@
 """Errors of gain and offset that are fixed for a chip."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from noisytorch._checks import check_flag, check_level
@@ -35,12 +35,16 @@ class Mismatch(NoiseLaw):
         own["relative"] = check_flag("relative", self.relative)
 
     @staticmethod
-    def measured(gains: Any, offsets: Any, *, relative: bool = False) -> NoiseLaw:
+    def measured(
+        gains: ArrayLike | Tensor, offsets: ArrayLike | Tensor, *, relative: bool = False
+    ) -> NoiseLaw:
         """Return the law v gains + offsets of one chip, with a value of each for each neuron."""
-        return MeasuredMismatch(gains, offsets, relative)
+        return MeasuredMismatch(
+            check_values("gains", gains), check_values("offsets", offsets), relative
+        )
 
     def apply(self, signal: Tensor, draw: Draw) -> Tensor:
-        gain: Any = 1 + self.gain * draw("gain mismatch", per="chip") if self.gain else None
+        gain = 1 + self.gain * draw("gain mismatch", per="chip") if self.gain else None
         if not self.offset:
             return signal if gain is None else signal * gain
         level = self.offset * (draw.full_scale if self.relative else 1.0)

@@ -1,8 +1,7 @@
 """Answer what a law asks for in one call of a site, from white draws."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 from torch import Tensor
@@ -10,7 +9,7 @@ from torch import Tensor
 from noisytorch.noise import memory
 from noisytorch.noise.draws import White
 from noisytorch.noise.law import Ask
-from noisytorch.noise.memory import CALLS, Memory
+from noisytorch.noise.memory import Memory
 from noisytorch.sources.site.dims import check_dims_fit
 
 NO_TIME = (
@@ -34,7 +33,8 @@ class Drawing:
         fixed: Gives those that belong to the chip.
 
     Attributes:
-        renew: If set, `renew(name, kept, spread)` may stand in for `kept + spread * white(...)`.
+        renew: If set, `renew(name, decayed, spread)` may stand in for
+            `decayed + spread * white(...)`.
     """
 
     renew: Callable[[str, Tensor, float], Tensor | None] | None = None
@@ -43,14 +43,14 @@ class Drawing:
         self,
         rank: int,
         dims: Sequence[int],
-        time_dim: Any,
+        time_dim: int | str | None,
         carried: Memory,
         white: White,
         fixed: Fixed,
     ) -> None:
         self.rank, self.dims, self.time_dim, self.carried = rank, dims, time_dim, carried
         self.white, self.fixed = white, fixed
-        self._counts: dict[Any, int] = {}
+        self._counts: dict[str, int] = {}
 
     def __call__(self, ask: Ask, role: str, size: Sequence[int], like: Tensor) -> Tensor:
         if not ask.times and ask.per == "call":
@@ -65,36 +65,39 @@ class Drawing:
             return self.fixed(ask.name, label, own, like)
         if self.time_dim is None:
             raise ValueError(NO_TIME)
-        if self.time_dim != CALLS:
-            return memory.along(lambda: self.white(ask.name, size, like), self._time(), ask.times)
+        if isinstance(self.time_dim, int):
+            dim = self._time(self.time_dim)
+            return memory.along(lambda: self.white(ask.name, size, like), dim, ask.times)
         first, *rest = (
             self._stepped((*ask, role, lot, number, self.carried.part), ask.name, time, size, like)
             for number, time in enumerate(ask.times)
         )
         return sum(rest, first) / math.sqrt(len(ask.times)) if rest else first
 
-    def _time(self) -> int:
-        (dim,) = check_dims_fit((self.time_dim,), self.rank, "the signal", "time_dim")
+    def _time(self, time_dim: int) -> int:
+        (dim,) = check_dims_fit((time_dim,), self.rank, "the signal", "time_dim")
         if dim in self.dims:
             raise ValueError(
-                f"time_dim={self.time_dim} holds the neurons of a signal with {self.rank} "
+                f"time_dim={time_dim} holds the neurons of a signal with {self.rank} "
                 "dimensions. Name another, or leave layers that see no sequence out with exclude=."
             )
         return dim
 
     def _stepped(
-        self, stream: Any, name: str, time: float, size: Sequence[int], like: Tensor
+        self, stream: Hashable, name: str, time: float, size: Sequence[int], like: Tensor
     ) -> Tensor:
         rows = self.carried.rows  # Time also passes for sequences that have yet to start.
         whole = tuple(size) if rows is None else (*size[:-2], rows, size[-1])
         key = stream, whole, like.dtype, like.device
 
-        def renew(kept: Tensor | None, spread: float) -> Tensor:
-            given = None if kept is None or self.renew is None else self.renew(name, kept, spread)
-            if given is not None:
-                return given
+        def renew(decayed: Tensor | None, spread: float) -> Tensor:
+            own = (
+                None if decayed is None or self.renew is None else self.renew(name, decayed, spread)
+            )
+            if own is not None:
+                return own
             new = self.white(name, whole, like)
-            return new if kept is None else torch.add(kept, new, alpha=spread)
+            return new if decayed is None else torch.add(decayed, new, alpha=spread)
 
         new = self.carried.step(key, time, renew)
         return new if whole == tuple(size) else new[..., : size[-2], :]

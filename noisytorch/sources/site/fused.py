@@ -3,12 +3,13 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from noisytorch._compat import (
+    AutogradContext,
+    VmapInfo,
     eager_apply,
     has_storage,
     sole_vmap,
@@ -125,12 +126,12 @@ def _run_kernel(
     return kernels_on(signal).noise(signal, levels, key, trailing, grad)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _save(ctx: AutogradContext, inputs: tuple[object, ...], output: Tensor) -> None:
     signal, levels, key, ctx.trailing, _ = inputs
     ctx.save_for_backward(signal, levels, key)
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(ctx: AutogradContext, grad: Tensor) -> tuple[Tensor | None, ...]:
     signal, levels, key = ctx.saved_tensors
     return _pull_back(grad, signal, levels, key, ctx.trailing), None, None, None, None
 
@@ -170,25 +171,33 @@ class _Noise(torch.autograd.Function):
     """The operator's autograd, without the dispatcher's cost."""
 
     @staticmethod
-    def forward(ctx: Any, signal: Tensor, *settings: Any) -> Tensor:
+    def forward(
+        ctx: AutogradContext, signal: Tensor, levels: Tensor, key: Tensor, trailing: int
+    ) -> Tensor:
         ctx.save_for_backward(signal)
-        ctx.settings = settings
-        return kernels_on(signal).noise(signal, *settings)
+        ctx.settings = levels, key, trailing
+        return kernels_on(signal).noise(signal, levels, key, trailing)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: AutogradContext, *grads: Tensor) -> tuple[Tensor | None, ...]:
         return _pull_back(grads[0], *ctx.saved_tensors, *ctx.settings), None, None, None
 
 
 _apply_with_gradient = eager_apply(_Noise)
 
 
-def _empty(signal: Tensor, *_: Any) -> Tensor:
+def _empty(signal: Tensor, *_: object) -> Tensor:
     return signal.new_empty(signal.shape)
 
 
 def _batched(
-    info: Any, dims: Any, signal: Tensor, levels: Tensor, key: Tensor, trailing: int, grad: None
+    info: VmapInfo,
+    dims: Sequence[int | None],
+    signal: Tensor,
+    levels: Tensor,
+    key: Tensor,
+    trailing: int,
+    grad: None,
 ) -> tuple[Tensor, int]:
     if dims[0] is None:
         signal = signal.expand(info.batch_size, *signal.shape)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 import torch
@@ -120,13 +120,10 @@ class NeuronNoise(Source):
     def range(self, new: Range | None) -> None:
         if not isinstance(new, Range | None):
             raise TypeError(f"range must be None or a Range, such as Range(4.0), but is {new!r}.")
-        self._restart_learning()
+        self.state.set(self.state.own.restarted().frozen())
+        is_fixed = new is not None
         self.state.assign(
-            range=new,
-            fixed_range=new is not None,
-            missed_calibration=False,
-            planned_bits=None,
-            learned=None,
+            range=new, fixed_range=is_fixed, missed_calibration=False, planned_bits=None
         )
 
     @property
@@ -135,37 +132,12 @@ class NeuronNoise(Source):
 
     @redundancy.setter
     def redundancy(self, redundancy: Redundancy) -> None:
-        self._restart_learning()
+        self.state.set(self.state.own.restarted())
         self.state.assign(redundancy=redundancy)
 
-    def _restart_learning(self) -> None:
-        """Make a learned range the new start. An optimiser's parameter stays in use."""
-        if (own := self.state.own).learned is not None:
-            now = own.settled()
-            self.state.assign(range=now.range, redundancy=now.redundancy)
-            own.learned.data.zero_()
-
     def calibrated(self, full_scale: float | None, bits: int | None) -> None:
-        """Take a full scale from calibration, or None if that saw nothing.
-
-        Pilots keep their place within the range.
-        """
-        self._restart_learning()
-        own = self.state.own
-        if full_scale is None and own.range is None:
-            self.state.assign(missed_calibration=True, planned_bits=bits)
-            return
-        new, redundancy = Range(full_scale or own.range.full_scale, bits), own.redundancy  # type: ignore[union-attr]
-        if level := redundancy.pilot_level:
-            share = max(-1.0, min(level / (own.range or new).full_scale, 1.0))
-            redundancy = replace(redundancy, pilot_level=share * new.full_scale)
-        self.state.assign(
-            range=new,
-            redundancy=redundancy,
-            fixed_range=own.fixed_range and full_scale is None,
-            missed_calibration=False,
-            planned_bits=None,
-        )
+        """Take a full scale from calibration, or None if that saw nothing."""
+        self.state.set(self.state.own.restarted().calibrated(full_scale, bits))
 
     @property
     def response(self) -> Response:
@@ -183,7 +155,6 @@ class NeuronNoise(Source):
 
     @property
     def idle(self) -> bool:
-        """Whether the site would now change nothing, with nobody watching."""
         state = self.state.get()
         return state.silent or (state.interceptor is None and required_response(state).identity)
 
@@ -222,10 +193,9 @@ class NeuronNoise(Source):
     def fork(self) -> Self:
         twin = super().fork()
         twin.layouts, twin.memory, twin.is_shared = {}, Memory(), False
+        twin.state.set(self.state.own.frozen())
         if self.chip is not None:
             twin.state.assign(stream=self.chip.new_stream())
-        if self.state.own.learned is not None:
-            twin.state.assign(**self.state.own.settled()._replace(learned=None)._asdict())
         return twin
 
     def drawing(self, signal: Tensor, observer: Observer | None = None) -> Drawing:
@@ -285,9 +255,8 @@ class NeuronNoise(Source):
             return signal
         if not (shape := signal.shape):
             return self._perturb(signal[None], state, False)[0]
-        is_open = signal.itemsize < 4 and self.is_unchecked(signal.dtype)
-        if is_open and routes.check_precision(signal, state):
-            self.resolved = id(self.state.own), signal.dtype
+        if signal.itemsize < 4:
+            self.check_precision(signal.dtype, functools.partial(routes.error_size, signal, state))
         if response.is_gaussian and has_kernels(signal) and not signal.is_complex():
             return routes.by_kernel(signal, state, self.dims(shape), overwrite)
         if self.training:

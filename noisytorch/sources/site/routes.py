@@ -3,17 +3,16 @@
 import torch
 from torch import Tensor
 
-from noisytorch._compat import can_read
 from noisytorch._launcher import (
     FLOAT32_OR_64,
     kernels_for,
 )
 from noisytorch.noise.draws import draw_key
 from noisytorch.noise.stage import Context, RunStage, run_stages
-from noisytorch.noise.tensors import check_resolved, real_like
-from noisytorch.sources.learned import apply_proportional, peak_log
+from noisytorch.noise.tensors import real_like
 from noisytorch.sources.site.drawing import Drawing
 from noisytorch.sources.site.fused import apply_noise, plain_noise
+from noisytorch.sources.site.range_gradient import apply_proportional, peak_log
 from noisytorch.sources.site.response import Response
 from noisytorch.sources.site.state import SiteState, required_response
 
@@ -53,14 +52,13 @@ def _on_last_dims(signal: Tensor, state: SiteState, trailing: int, overwrite: bo
 
 
 def _is_learning(state: SiteState) -> bool:
-    is_tracked = state.learned is not None and state.learned.requires_grad
-    return is_tracked and torch.is_grad_enabled() and not state.follows_peak
+    return state.trained_range is not None and torch.is_grad_enabled() and not state.follows_peak
 
 
 def _with_range(signal: Tensor, state: SiteState) -> tuple[Response, Tensor | None]:
     """Return the response, and the logarithm of a factor on its range if that takes a tensor."""
     if (learned := state.learned) is not None and state.range is not None:
-        if not (can_read(signal) and learned.is_cpu):  # Reading it would wait for a GPU.
+        if not state.can_settle(signal):
             return required_response(state), learned.to(signal.device)
         if _is_learning(state):
             return required_response(state.settled()), learned - learned.detach()
@@ -81,15 +79,15 @@ def in_stages(
     return run_stages(response.stages, signal, context, drawing, run)
 
 
-def check_precision(signal: Tensor, state: SiteState) -> bool:
-    """Do `check_resolved` for the site's own noise, since a ramp must be able to start from 0."""
+def error_size(signal: Tensor, state: SiteState) -> tuple[Tensor, Tensor]:
+    """Measure for `check_precision`. The noise is unscaled, since a ramp starts from 0."""
     wide, copies = signal.detach().float(), state.redundancy.copies
     spreads = state.noise.spreads(wide, state.range.full_scale if state.range else None)
     # A converter counts as a whole step: it does its job while the float's are finer.
     power = torch.full_like(wide, state.range.step**2 if state.range else 0.0)
     for _, shared, level, shape in spreads:
         power = power + (level * (1 if shape is None else shape)) ** 2 / (shared or copies)
-    return check_resolved(power.sqrt(), signal, signal.dtype)
+    return power.sqrt(), signal
 
 
 def is_signal(value: object) -> bool:

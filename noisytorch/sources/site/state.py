@@ -6,8 +6,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from noisytorch._compat import can_read
 from noisytorch.noise.law import NEEDS_FULL_SCALE, NoiseLaw
 from noisytorch.noise.law_stage import Redundancy
 from noisytorch.noise.laws.gaussian import Noise
@@ -43,7 +44,7 @@ class SiteState(NamedTuple):
     planned_bits: int | None = None
     spared: bool = False
     follows_peak: bool = False
-    learned: Tensor | None = None
+    learned: nn.Parameter | None = None
     chip: Chip | None = None
     stream: int = 0
     scale: float = 1.0
@@ -73,6 +74,51 @@ class SiteState(NamedTuple):
         """In training, move on from a chip that has served its step."""
         if self.chip is not None and not self.silent:
             self.chip.start_step()
+
+    @property
+    def is_range_chosen(self) -> bool:
+        """Whether the user or training has chosen the range, so that calibration leaves it."""
+        return self.fixed_range or (self.learned is not None and self.range is not None)
+
+    @property
+    def trained_range(self) -> Tensor | None:
+        """The parameter of the range, if it asks for a gradient."""
+        return self.learned if self.learned is not None and self.learned.requires_grad else None
+
+    def can_settle(self, signal: Tensor) -> bool:
+        """Whether a pass on this signal may call `settled`, which then waits for no GPU."""
+        return self.learned is None or (can_read(signal) and self.learned.is_cpu)
+
+    def restarted(self) -> "SiteState":
+        """Make a learned range the new start. Its parameter is set to 0, and stays in use."""
+        if (learned := self.learned) is None:
+            return self
+        now = self.settled()
+        learned.data.zero_()
+        return now._replace(learned=learned)
+
+    def frozen(self) -> "SiteState":
+        """Return the settings with the present range, and no parameter for it."""
+        return self.settled()._replace(learned=None)
+
+    def calibrated(self, full_scale: float | None, bits: int | None) -> "SiteState":
+        """Return the settings with a full scale from calibration, or None if that saw nothing.
+
+        Pilots keep their place within the range.
+        """
+        if not (scale := full_scale or (self.range and self.range.full_scale)):
+            return self._replace(missed_calibration=True, planned_bits=bits)
+        new, redundancy = Range(scale, bits), self.redundancy
+        if level := redundancy.pilot_level:
+            share = max(-1.0, min(level / (self.range or new).full_scale, 1.0))
+            redundancy = replace(redundancy, pilot_level=share * new.full_scale)
+        return self._replace(
+            range=new,
+            redundancy=redundancy,
+            fixed_range=self.fixed_range and full_scale is None,
+            missed_calibration=False,
+            planned_bits=None,
+        )
 
     def settled(self) -> "SiteState":
         """Return the settings with a learned range as plain numbers. This waits for a GPU."""

@@ -75,7 +75,7 @@ class Run:
             for chip, was_spent in spent.items():
                 chip.spent = was_spent
             for source, own in () if self.best_step else settings.items():
-                source.state.assign(**own._asdict())
+                source.state.set(own)
 
     def train(
         self, stream: Iterator[Arguments], ranges: list[nn.Parameter], steps: int, rate: float

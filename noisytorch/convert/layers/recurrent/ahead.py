@@ -1,12 +1,12 @@
 """Draw the noise of all the steps of a recurrent layer ahead, as a gain and an offset."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pack_padded_sequence
 
+from noisytorch.noise.law import Ask
 from noisytorch.noise.stage import Context
 from noisytorch.sources.site.drawing import Drawing
 from noisytorch.sources.site.neuron_noise import NeuronNoise
@@ -26,8 +26,8 @@ def gain_and_offset(
     normals, taken, response = drawing(zeros), [], site.response
     normals.dims, normals.time_dim = (-1,), 0
 
-    def first(*request: Any) -> Tensor:
-        taken.append(normals(*request))
+    def first(ask: Ask, role: str, size: Sequence[int], like: Tensor) -> Tensor:
+        taken.append(normals(ask, role, size, like))
         return taken[-1]
 
     stage, context = response.law_stage, Context((-1,), response.full_scale)

@@ -2,12 +2,12 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
-from noisytorch._compat import sole_vmap
+from noisytorch._compat import AutogradContext, sole_vmap
 from noisytorch._launcher import (
     FLOAT32_OR_64,
     kernels_for,
@@ -45,7 +45,7 @@ class Job(NamedTuple):
 class Operands(NamedTuple):
     """The tensors of a job. With a `gain` and an `offset`, those stand in for the site's draws.
 
-    `learned` is the parameter of the site's range, if that needs a gradient.
+    `log_range` is the parameter of the site's range, if that needs a gradient.
     """
 
     x: Tensor
@@ -57,7 +57,7 @@ class Operands(NamedTuple):
     offset: Tensor | None
     h: Tensor
     c: Tensor | None = None
-    learned: Tensor | None = None
+    log_range: Tensor | None = None
 
     @classmethod
     def of(
@@ -68,7 +68,9 @@ class Operands(NamedTuple):
         gain: Tensor | None = None,
         offset: Tensor | None = None,
     ) -> "Operands":
-        """Collect those of a loop."""
+        """Collect those of a loop whose matrices are on no tiles."""
+        assert isinstance(loop.input_matrix, Matrix)
+        assert isinstance(loop.matrix, Matrix)
         weights = loop.input_matrix.weight, loop.matrix.weight
         return cls(rows, *weights, loop.input_bias, loop.bias, gain, offset, *initial)
 
@@ -80,10 +82,14 @@ class Operands(NamedTuple):
     def initial(self) -> State:
         return (self.h,) if self.c is None else (self.h, self.c)
 
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Operands":
+        """Apply a function to each tensor."""
+        return Operands._make(t if t is None else function(t) for t in self)
+
     def map_rows(self, function: Callable[[Tensor], Tensor]) -> "Operands":
-        """Apply a function to the tensors that have a row for each step, or for each sequence."""
-        rest: Any = (t if t is None else function(t) for t in self[5:])
-        return Operands(function(self.x), *self.parameters, *rest)
+        """Apply it to those that have a row for each step, or for each sequence."""
+        rest = (t if t is None else function(t) for t in self[5:])
+        return Operands._make((function(self.x), *self.parameters, *rest))
 
 
 def run_fused(job: Job, operands: Operands) -> State:
@@ -98,23 +104,24 @@ def run_plain(job: Job, operands: Operands) -> State:
     x, input_weight, weight, input_bias, bias, gain, offset, *_ = operands
     order, response, outputs = -1 if job.reverse else 1, job.response, []
     keys = iter(() if job.keys is None else job.keys)
-    given = zip(
+    noise = zip(
         *(t.split(job.sizes)[::order] for t in (gain, offset) if t is not None), strict=True
     )
     limits = response.range
-    factor = 1.0 if operands.learned is None else unit_factor(operands.learned)
+    factor = 1.0 if operands.log_range is None else unit_factor(operands.log_range)
 
     def site(h: Tensor) -> Tensor:
         if gain is None:
             outputs.append(plain_noise(h / factor, response, next(keys), 1) * factor)
             return outputs[-1]
-        own_gain, own_offset = next(given)
+        own_gain, own_offset = next(noise)
         h = limits.clipped(h) if limits and response.clips else h
         outputs.append(torch.addcmul(own_offset, h, own_gain))
         return limits.rounded(outputs[-1]) if limits and response.rounds else outputs[-1]
 
     matrices = (Matrix(input_weight), input_bias, Matrix(weight), bias, None)
-    _, final = Loop(job.mode, *matrices, site, job.reverse).run(x, job.sizes, operands.initial)
+    loop = Loop(job.mode, *matrices, site=None, reverse=job.reverse)
+    _, final = loop.run(x, job.sizes, operands.initial, site)
     return torch.cat(outputs[::order]), *final
 
 
@@ -128,9 +135,9 @@ def _plain_backward(job: Job, tensors: Operands, grads: State, needs: Needs) -> 
     again = torch.is_grad_enabled()
     with torch.enable_grad():
         # Views keep apart the gradients of a tensor that was passed twice, or that feeds another.
-        views: Any = [t if t is None else t.view_as(t) for t in tensors]
-        outputs = run_plain(job, Operands(*views))
-    wanted = list(itertools.compress(views, needs))
+        views = tensors.map(lambda t: t.view_as(t))
+        outputs = run_plain(job, views)
+    wanted = [t for t in itertools.compress(views, needs) if t is not None]
     return torch.autograd.grad(outputs, wanted, grads, create_graph=again)
 
 
@@ -154,14 +161,14 @@ def _pull_back(
 
 class _Recurrence(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, job: Job, *tensors: Any) -> State:
-        outputs, trace = _forward(job, Operands(*tensors), keep=True)
+    def forward(ctx: AutogradContext, job: Job, *tensors: Tensor | None) -> State:
+        outputs, trace = _forward(job, Operands._make(tensors), keep=True)
         ctx.job = job
         ctx.save_for_backward(*trace, *tensors)
         return outputs
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: AutogradContext, *grads: Tensor) -> tuple[Tensor | None, ...]:
         saved, needs = ctx.saved_tensors, ctx.needs_input_grad[1:]
         found = iter(_pull_back(ctx.job, Operands(*saved[4:]), saved[:4], grads, needs))
         return None, *(next(found) if need else None for need in needs)

@@ -1,7 +1,6 @@
 """`nn.RNN`, `nn.LSTM` and `nn.GRU`, run step by step so that the noisy state is fed back."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,19 +9,43 @@ from torch.nn.utils.rnn import PackedSequence
 
 from noisytorch.convert.layers.recurrent import routes
 from noisytorch.convert.layers.recurrent.steps import Loop, State
-from noisytorch.convert.places import STEP, WEIGHTS
+from noisytorch.convert.layers.tiled import LoadedMatrix
+from noisytorch.convert.places import STEP, WEIGHTS, site_at
 from noisytorch.convert.products.watching import unwatched
 from noisytorch.noise.memory import CALLS
+from noisytorch.sources.source import Source
 
 Rows = Tensor | PackedSequence
 Hidden = Tensor | State | None
+Result = tuple[Rows, Tensor | State]
 
 
-def _run(layer: Any, native: Callable[..., Any], sequence: Rows, hx: Hidden) -> Any:
+class _Stepped(nn.RNNBase):
+    _attached: dict[str, Source]
+    _matrix: Callable[[str], LoadedMatrix]
+
+    def forward(self, input: Rows, hx: Hidden = None) -> Result:
+        return unwatched(_run, self, super().forward, input, hx)
+
+
+class SteppedRNN(_Stepped, nn.RNN):  # type: ignore[misc]
+    pass
+
+
+class SteppedLSTM(_Stepped, nn.LSTM):  # type: ignore[misc]
+    pass
+
+
+class SteppedGRU(_Stepped, nn.GRU):  # type: ignore[misc]
+    pass
+
+
+def _run(layer: _Stepped, native: Callable[..., Result], sequence: Rows, hx: Hidden) -> Result:
     if all(layer._attached[place].idle for place in (STEP, WEIGHTS) if place in layer._attached):
         return native(sequence, hx)
-    is_single = isinstance(hx, Tensor) and layer.mode != "LSTM"
-    initial: Any = None if hx is None else (hx,) if is_single else tuple(hx)
+    initial: State | None = None
+    if hx is not None:
+        initial = (hx,) if isinstance(hx, Tensor) and layer.mode != "LSTM" else tuple(hx)
     output: Rows
     if isinstance(sequence, PackedSequence):
         rows, sizes, order, undo = sequence
@@ -38,7 +61,7 @@ def _reorder(state: State, order: Tensor | None) -> State:
     return state if order is None else tuple(part[:, order] for part in state)
 
 
-def _run_padded(layer: Any, sequence: Tensor, initial: State | None) -> tuple[Tensor, State]:
+def _run_padded(layer: _Stepped, sequence: Tensor, initial: State | None) -> tuple[Tensor, State]:
     if sequence.ndim not in (2, 3) or not sequence.shape[layer.batch_first and sequence.ndim - 2]:
         raise ValueError(
             f"{type(layer).__name__} needs a sequence of 2 or 3 dimensions and at least one step, "
@@ -60,12 +83,12 @@ def _run_padded(layer: Any, sequence: Tensor, initial: State | None) -> tuple[Te
 
 
 def _run_layers(
-    layer: Any, rows: Tensor, sizes: list[int], initial: State | None
+    layer: _Stepped, rows: Tensor, sizes: list[int], initial: State | None
 ) -> tuple[Tensor, State]:
     directions = ("", "_reverse")[: 1 + layer.bidirectional]
     widths = (layer.proj_size or layer.hidden_size, layer.hidden_size)[: 1 + (layer.mode == "LSTM")]
     shapes = [(layer.num_layers * len(directions), sizes[0], width) for width in widths]
-    if (site := layer._attached.get(STEP)) is not None:
+    if (site := site_at(layer, STEP)) is not None:
         is_step = len(sizes) == 1 or site.time_dim == CALLS  # The caller runs the loop.
         goes_on = is_step and any(ask.times for ask in site.state.get().noise.asks)
         site.follow(initial if goes_on else None)
@@ -99,18 +122,3 @@ def _run_layers(
             finals.append(final)
         rows = torch.cat(outputs, -1) if layer.bidirectional else outputs[0]
     return rows, tuple(torch.stack(parts) for parts in zip(*finals, strict=True))
-
-
-class SteppedRNN(nn.RNN):
-    def forward(self, input: Rows, hx: Hidden = None) -> Any:
-        return unwatched(_run, self, super().forward, input, hx)
-
-
-class SteppedLSTM(nn.LSTM):
-    def forward(self, input: Rows, hx: Hidden = None) -> Any:
-        return unwatched(_run, self, super().forward, input, hx)
-
-
-class SteppedGRU(nn.GRU):
-    def forward(self, input: Rows, hx: Hidden = None) -> Any:
-        return unwatched(_run, self, super().forward, input, hx)

@@ -1,13 +1,15 @@
 """One layer and direction of a recurrence in plain torch. The fused form is tested against it."""
 
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from noisytorch._compat import sole_vmap
-from noisytorch.convert.layers.matrix import Matrix
+from noisytorch.convert.layers.tiled import LoadedMatrix
+from noisytorch.sources.site.neuron_noise import NeuronNoise
 
 State = tuple[Tensor, ...]  # (h,), or (h, c) for an LSTM.
 
@@ -26,28 +28,53 @@ def advance(mode: str, from_input: Tensor, from_state: Tensor, state: State) -> 
     return (drive.tanh() if mode == "RNN_TANH" else drive.relu(),)
 
 
+def step_cell(
+    mode: str,
+    signal: Tensor,
+    state: Tensor | Sequence[Tensor],
+    input_weight: Tensor,
+    weight: Tensor,
+    input_bias: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Tensor | State:
+    """Do what `torch.lstm_cell` and its kin do, with each product as an operation of its own."""
+    old = (state,) if isinstance(state, Tensor) else tuple(state)
+    sums = F.linear(signal, input_weight, input_bias), F.linear(old[0], weight, bias)
+    new = advance(mode, *sums, old)
+    return new if mode == "LSTM" else new[0]
+
+
 class Loop(NamedTuple):
     """One layer in one direction."""
 
     mode: str
-    input_matrix: Matrix
+    input_matrix: LoadedMatrix
     input_bias: Tensor | None
-    matrix: Matrix
+    matrix: LoadedMatrix
     bias: Tensor | None
-    projection: Matrix | None
-    site: Any
+    projection: LoadedMatrix | None
+    site: NeuronNoise | None
     reverse: bool
 
-    def run(self, inputs: Tensor, sizes: list[int], initial: State) -> tuple[Tensor, State]:
-        """Run over packed rows, of which step t has `sizes[t]`. Return outputs and last state."""
-        outputs = []
+    def run(
+        self,
+        inputs: Tensor,
+        sizes: list[int],
+        initial: State,
+        noise: Callable[[Tensor], Tensor] | None = None,
+    ) -> tuple[Tensor, State]:
+        """Run over packed rows, of which step t has `sizes[t]`. Return outputs and last state.
+
+        `noise` stands in for the site.
+        """
+        outputs, site = [], noise or self.site
         state = initial
         for drive in self._drives(inputs, sizes):
             rows = len(drive)  # The sequences that are still running come first.
             live = state if rows == len(state[0]) else tuple(part[:rows] for part in state)
             h, *rest = advance(self.mode, drive, self.matrix.times(live[0], self.bias), live)
             h = h if self.projection is None else self.projection.times(h)
-            h = h if self.site is None else self.site(h)
+            h = h if site is None else site(h)
             outputs.append(h)
             state = tuple(
                 new if rows == len(old) else torch.cat([new, old[rows:]])
