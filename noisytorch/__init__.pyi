@@ -44,6 +44,7 @@ from .noise.law import Draw as Draw
 from .noise.law import NoiseLaw as NoiseLaw
 from .noise.law_stage import Redundancy as Redundancy
 from .noise.laws.gaussian import Noise as Noise
+from .noise.laws.inl import INL as INL
 from .noise.laws.mismatch import Mismatch as Mismatch
 from .noise.laws.phase import PhaseNoise as PhaseNoise
 from .noise.laws.shot import ShotNoise as ShotNoise

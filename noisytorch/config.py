@@ -42,6 +42,7 @@ from noisytorch.devices.tiles.array import TileArray
 from noisytorch.devices.tiles.storing import describe_tiles, load_tiles
 from noisytorch.noise.law_stage import Redundancy
 from noisytorch.noise.laws.gaussian import Noise
+from noisytorch.noise.laws.inl import INL
 from noisytorch.noise.laws.mismatch import Mismatch
 from noisytorch.noise.laws.phase import PhaseNoise
 from noisytorch.noise.laws.shot import ShotNoise
@@ -59,7 +60,7 @@ __all__ = ["load_noise_config", "noise_config"]
 
 FORMAT_VERSION = 3
 # Loading finds a class only once it has been imported.
-_BUILT_IN = (Noise, Mismatch, PhaseNoise, ShotNoise, CellTable, PCM, ReRAM, WeightNoise)
+_BUILT_IN = (Noise, INL, Mismatch, PhaseNoise, ShotNoise, CellTable, PCM, ReRAM, WeightNoise)
 
 
 def noise_config(model: nn.Module) -> dict[str, Data]:

@@ -9,11 +9,14 @@ _WIRES = 16  # Row wires that are solved side by side.
 
 
 @inline
-def _voltages(out: np.ndarray, cells: np.ndarray, resistance: Real, state: np.ndarray) -> None:
+def _voltages(
+    out: np.ndarray, cells: np.ndarray, segment: Real, driver: Real, state: np.ndarray
+) -> None:
     """Solve wires that run along dimension 0, and are driven beyond its end."""
     state[:] = 0
     for k in range(len(cells)):
         leaks, ratios = cells[k], out[k]
+        resistance = segment if k < len(cells) - 1 else segment + driver
         for i in range(len(state)):
             admittance = state[i] + leaks[i]
             ratios[i] = float32(1) / (float32(1) + resistance * admittance)
@@ -33,6 +36,7 @@ def solve_wires(
     minus: np.ndarray,
     loss: np.ndarray,
     row: float,
+    driver: float,
     column: float,
     damping: float,
 ) -> None:
@@ -42,19 +46,20 @@ def solve_wires(
     """
     _, rows, columns = out.shape
     shares, state = np.empty((rows, columns), float32), np.empty(columns, float32)
-    across = np.ones((rows if row else 0, columns), float32)
+    resisting = rows if row or driver else 0
+    across = np.ones((resisting, columns), float32)
     turned, along = np.zeros((columns, _WIRES), float32), np.empty((columns, _WIRES), float32)
     for tile in range(start, stop):
         for side in range(2):
             cells = minus[tile] if side else plus[tile]
-            _voltages(shares, cells, float32(column), state)
-            for top in range(0, rows if row else 0, _WIRES):
+            _voltages(shares, cells, float32(column), float32(0), state)
+            for top in range(0, resisting, _WIRES):
                 count = min(_WIRES, rows - top)
                 for i in range(count):
                     leaks = cells[top + i]
                     for k in range(columns):
                         turned[np.uint64(columns - 1 - k), i] = leaks[k]
-                _voltages(along, turned, float32(row), np.empty(_WIRES, float32))
+                _voltages(along, turned, float32(row), float32(driver), np.empty(_WIRES, float32))
                 for i in range(count):
                     kept = across[top + i]
                     for k in range(columns):
@@ -68,7 +73,7 @@ def solve_wires(
             sign = float32(1 - 2 * side)
             if not side:
                 weights[:] = 0
-            if not row:
+            if not resisting:
                 for i in range(len(weights)):
                     weights[i] += sign * leaks[i] * down[i]
                 continue

@@ -133,12 +133,12 @@ class Kernels:
         return out
 
     def solve_wires(
-        self, plus: Tensor, minus: Tensor, row: float, column: float, damping: float
+        self, plus: Tensor, minus: Tensor, row: float, driver: float, column: float, damping: float
     ) -> tuple[Tensor, Tensor]:
         """Return the weights that two arrays apply, and the share of current that each loses."""
         out, loss = plus.new_empty(plus.shape), plus.new_zeros(2, *plus.shape[:-2])
         arrays = [x.contiguous().view(-1, *x.shape[-2:]).numpy() for x in (out, plus, minus)]
-        arguments = *arrays, loss.view(2, -1).numpy(), row, column, damping
+        arguments = *arrays, loss.view(2, -1).numpy(), row, driver, column, damping
         run_split(solve_wires, len(arrays[0]), 4 * out.numel(), *arguments)
         return out, loss
 

@@ -42,6 +42,10 @@ class Ask(NamedTuple):
         """The name that the law gave to the kind."""
         return self.kind.rpartition(_PART)[2]
 
+    def renamed(self, prefix: str) -> "Ask":
+        """Return the same draw, with some words before its name."""
+        return Ask(f"{self.kind}{_PART}{prefix}{self.name}", *self[1:]) if prefix else self
+
 
 class TileView(NamedTuple):
     """What made the sums of some tiles: `inputs @ weights`. A full input or weight is 1.
@@ -92,7 +96,8 @@ class Draw:
             correlation_time: In steps: the autocorrelation is exp(-steps / correlation_time).
                 Several times give an equal mixture.
             per: The draw is new for each "call", or each neuron keeps its own for a "chip". All
-                dimensions but the neurons' then have size 1.
+                dimensions but the neurons' then have size 1. On a tile, each output converter or
+                each row keeps its own.
             circular: On a complex signal, complex normals with E|z|^2 = 1.
         """
         if per not in ("call", "chip"):
@@ -377,11 +382,18 @@ class LawSum(NoiseLaw):
         return f"{self.first!r} + {self.second!r}"
 
 
-def check_noise(noise: object) -> NoiseLaw:
+def parts_of(law: NoiseLaw | None) -> list[NoiseLaw]:
+    """Return the laws that a sum applies in turn, or the law itself if it is no sum."""
+    if isinstance(law, LawSum):
+        return parts_of(law.first) + parts_of(law.second)
+    return [] if law is None else [law]
+
+
+def check_noise(noise: object, name: str = "noise") -> NoiseLaw:
     """Return `noise`, or raise unless it is a law that works."""
     if not isinstance(noise, NoiseLaw):
         raise TypeError(
-            f"noise must be a Noise, such as Noise(additive=0.01), or another NoiseLaw, but is "
+            f"{name} must be a Noise, such as Noise(additive=0.01), or another NoiseLaw, but is "
             f"{noise!r}."
         )
     noise.check_class()

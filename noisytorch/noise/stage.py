@@ -11,7 +11,8 @@ from noisytorch.noise.law import Ask, FullScale, TileView
 from noisytorch.noise.tensors import circular, real_like
 
 # `normals(ask, role, size, like)` returns standard normals with the dtype and device of `like`.
-# The role is "layer" for a shared draw, and else "neuron", "ghost", "pilot" or "read".
+# The role is "layer" for a shared draw, and else "neuron", "ghost", "pilot" or "read". On a tile,
+# a draw that belongs to the chip has its label there.
 Normals = Callable[[Ask, str, Sequence[int], Tensor], Tensor]
 
 

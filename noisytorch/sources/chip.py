@@ -21,6 +21,7 @@ from noisytorch.noise.draws import draw_key, normals, rank
 from noisytorch.sources.timeline import Change, Timeline
 
 # `normals(kind, device, per)` returns a standard normal for each weight, that a chip keeps.
+# With a `per` of "age" they are new at each age. Any other only tells draws of one kind apart.
 CellNormals = Callable[[str, int, str], Tensor]
 # `streams(kind, device, per)` returns the key and the stream of those. A stream of -1 is zeros.
 Streams = Callable[[str, int, str], tuple[int, int]]

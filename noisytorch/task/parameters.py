@@ -11,6 +11,7 @@ from noisytorch._display import listing
 from noisytorch.convert.places import CONVERTER
 from noisytorch.convert.slots import Slot, slots
 from noisytorch.devices.chips import chips_of
+from noisytorch.devices.tiles.crossbar import Crossbar
 from noisytorch.sources.chip import Age
 from noisytorch.sources.timeline import Block, Setting, Timeline
 
@@ -50,13 +51,23 @@ def _with(owner: Any, path: list[str], value: float) -> Any:
         return value * owner
     if not path:
         return tuple(value * part for part in owner) if isinstance(owner, tuple) else value
-    return replace(owner, **{path[0]: _with(getattr(owner, path[0]), path[1:], value)})
+    if isinstance(owner, tuple):
+        at = int(path[0])
+        return (*owner[:at], _with(owner[at], path[1:], value), *owner[at + 1 :])
+    changes = {path[0]: _with(getattr(owner, path[0]), path[1:], value)}
+    if isinstance(owner, Crossbar) and path == ["input_bits"]:
+        changes["input_slices"] = owner.input_slices_for(int(value))
+    return replace(owner, **changes)
 
 
 def _numbers(owner: Any, path: Path) -> Iterator[tuple[Path, Any]]:
     if is_dataclass(owner):
         for field in fields(owner):
             yield from _numbers(getattr(owner, field.name), (*path, field.name))
+        return
+    if isinstance(owner, tuple) and all(map(is_dataclass, owner)):  # Such as a tile's stages.
+        for at, part in enumerate(owner):
+            yield from _numbers(part, (*path, str(at)))
         return
     owner = (1.0,) if isinstance(owner, Tensor) else owner  # Its values are multiplied too.
     parts = owner if isinstance(owner, tuple) else [owner]

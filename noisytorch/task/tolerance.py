@@ -42,9 +42,9 @@ def noise_tolerance(
         metric: Takes the model and returns one number, such as its accuracy. NaN is a failure.
         max_drop: In the metric's units: 0.02 is two points of an accuracy from 0 to 1.
         vary: Change only this parameter, in every layer that has it, and return its worst value
-            that will do, in its own units. It is a field of a law, cell, `Crossbar` or `Wires`,
-            such as "programming", "photons" or "output_bits", or it is "age". Bits are whole
-            numbers. For a field of several constants, the result multiplies them all.
+            that will do, in its own units. It is a field of a law, cell, stage, `Crossbar` or
+            `Wires`, such as "programming", "photons" or "output_bits", or it is "age". Bits are
+            whole numbers. For a field of several constants, the result multiplies them all.
         higher_is_better: False for a loss or an error.
         rtol: Draws are added until the result's standard error is at most this share of it.
         max_repeats: The most draws near the result. A warning says if they are too few for `rtol`.

@@ -309,6 +309,13 @@ def test_odd_inputs():
         ({"noise": 0.1}, "noise must be a Noise"),
         ({"cells": nt.PCM}, "cells must be"),
         ({"wires": (1, 1, 1e-5)}, "wires must be"),
+        ({"input_slices": 2}, "input_slices=2 needs input_bits"),
+        ({"input_slices": 5, "input_bits": 4}, "input_slices=5 needs input_bits"),
+        ({"input_slices": 2, "input_bits": 32}, "input_bits must be at most 24"),
+        ({"columns_per_adc": 0}, "columns_per_adc must be at least 1"),
+        ({"signs": "single"}, "signs must be"),
+        ({"input_noise": 0.1}, "input_noise must be a Noise"),
+        ({"input_noise": nt.Noise(additive=0.1, correlation_time=5)}, "no time axis"),
         ({"copies": 10**6}, "copies must be at most"),
     ],
 )

@@ -18,9 +18,10 @@ def resistors(cells, wires):
     outputs, inputs = cells.shape
     found = []
     for o, i in np.ndindex(outputs, inputs):
-        found.append((f"r{o - 1}_{i}" if o else f"in{i}", f"r{o}_{i}", 1 / wires.row))
+        ohms = wires.row if o else wires.row + wires.driver
+        found.append((f"r{o - 1}_{i}" if o else f"in{i}", f"r{o}_{i}", 1 / max(ohms, 1e-6)))
         below = f"c{o}_{i + 1}" if i + 1 < inputs else f"out{o}"
-        found.append((f"c{o}_{i}", below, 1 / wires.column))
+        found.append((f"c{o}_{i}", below, 1 / max(wires.column, 1e-6)))
         if cells[o, i]:
             found.append((f"r{o}_{i}", f"c{o}_{i}", cells[o, i] * wires.conductance))
     return found
@@ -49,11 +50,11 @@ def by_ngspice(cells, wires, x):
     return np.array([re.findall(r"i\(vout\d+\) = (\S+)", run.stdout)], float) / wires.conductance
 
 
-def deployed(outputs, inputs, wires, cells=None):
+def deployed(outputs, inputs, wires, cells=None, **design):
     layer = nn.Linear(inputs, outputs, bias=False).requires_grad_(False).eval()
     nn.init.normal_(layer.weight)
     x = torch.randn(64, inputs)
-    return nt.deploy(layer, nt.Crossbar(cells, wires=wires), x), x
+    return nt.deploy(layer, nt.Crossbar(cells, wires=wires, **design), x), x
 
 
 def against(solve, outputs, inputs, wires, count, is_positive=False):
@@ -73,7 +74,7 @@ def against(solve, outputs, inputs, wires, count, is_positive=False):
 
 @pytest.mark.skipif(shutil.which("ngspice") is None, reason="needs ngspice")
 def test_a_small_array_agrees_with_ngspice():
-    error, missed = against(by_ngspice, 9, 14, nt.Wires(40, 80, 100e-6), 1)
+    error, missed = against(by_ngspice, 9, 14, nt.Wires(40, 80, 100e-6, driver=200), 1)
     assert error > 0.05
     assert missed < 0.005
 
@@ -89,6 +90,28 @@ def test_a_nodal_solve_agrees_up_to_a_loss_of_a_third(outputs, inputs, is_positi
     error, missed = against(by_nodal_solve, outputs, inputs, wires, 8, is_positive)
     assert 0.2 < error < 0.38
     assert missed < 0.003
+
+
+@pytest.mark.parametrize("is_positive", [False, True])
+@pytest.mark.parametrize(("row", "column"), [(0, 0), (0, 1), (1, 0), (0.3, 0.3), (8, 8)])
+@pytest.mark.parametrize(("outputs", "inputs"), [(9, 70), (70, 9), (64, 56)])
+def test_a_nodal_solve_agrees_on_the_drivers(outputs, inputs, row, column, is_positive):
+    wires = nt.Wires(row, column, 100e-6, driver=8000 / outputs)
+    error, missed = against(by_nodal_solve, outputs, inputs, wires, 8, is_positive)
+    assert error > 0.1
+    assert missed < 0.01 * error
+
+
+@pytest.mark.parametrize("ohms", [0.2, 2, 20])
+@pytest.mark.parametrize(("outputs", "inputs"), [(20, 30), (64, 56)])
+def test_a_nodal_solve_agrees_on_cells_with_an_offset(outputs, inputs, ohms):
+    wires = nt.Wires(ohms, ohms, 100e-6, driver=10 * ohms)
+    layer, x = deployed(outputs, inputs, wires, signs="offset")
+    scales, x = layer.weight.abs().amax(1), x.abs().double()
+    cells = (layer.weight / scales[:, None] + 1) / 2
+    sums = torch.tensor(by_nodal_solve(cells.double().numpy(), wires, x.numpy()))
+    exact = (2 * sums - x.sum(1, keepdim=True)) * scales
+    assert (layer(x.float()) - exact).norm() < 0.01 * (x @ layer.weight.T.double() - exact).norm()
 
 
 WEIGHTS = {
@@ -124,9 +147,10 @@ def test_the_snr_functions_pass_through_heavy_wires():
 
 
 @pytest.mark.parametrize(("row", "column"), [(0, 1), (1, 0), (3, 2), (1e6, 1e6), (0, 0)])
-def test_the_kernel_is_the_plain_form(row, column):
+@pytest.mark.parametrize("driver", [0, 20])
+def test_the_kernel_is_the_plain_form(row, column, driver):
     plus, minus = torch.rand(2, 3, 2, 51, 67)
-    wires = nt.Wires(row, column, 1e-3)
+    wires = nt.Wires(row, column, 1e-3, driver)
     torch.testing.assert_close(estimated(plus, minus, wires), plain_estimate(plus, minus, wires))
 
 
@@ -137,6 +161,16 @@ def test_preconditioning_undoes_their_loss(cells):
     clean = other @ layer.weight.T
     assert (layer(other) - clean).norm() > 0.125 * clean.norm()
     assert (nt.precondition(layer, x)(other) - clean).norm() < 0.005 * clean.norm()
+
+
+@pytest.mark.parametrize("signs", ["pair", "offset"])
+@pytest.mark.parametrize("cells", [None, nt.ReRAM(scale=1e-3)])
+def test_preconditioning_undoes_the_loss_in_the_drivers(cells, signs):
+    layer, x = deployed(96, 128, nt.Wires(0.5, 0.5, 80e-6, driver=100), cells, signs=signs)
+    other = torch.randn(64, 128)
+    clean = other @ layer.weight.T
+    assert (layer(other) - clean).norm() > 0.1 * clean.norm()
+    assert (nt.precondition(layer, x)(other) - clean).norm() < 0.01 * clean.norm()
 
 
 def test_a_cell_that_offers_its_conductances_loads_the_wires_with_them():
@@ -157,7 +191,12 @@ def test_a_cell_that_offers_its_conductances_loads_the_wires_with_them():
 
 @pytest.mark.parametrize(
     ("values", "message"),
-    [((-1, 1, 1e-5), "row must be"), ((1, 1, 0), "conductance must"), ((1, 1, 25), "25e-6")],
+    [
+        ((-1, 1, 1e-5), "row must be"),
+        ((1, 1, 0), "conductance must"),
+        ((1, 1, 25), "25e-6"),
+        ((1, 1, 1e-5, -1), "driver must be"),
+    ],
 )
 def test_bad_wires_are_refused(values, message):
     with pytest.raises(ValueError, match=message):

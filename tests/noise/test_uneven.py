@@ -105,8 +105,8 @@ def test_each_layer_of_a_recurrent_module_has_its_own_neurons():
     assert not nt.predict_snr(layer, torch.zeros(4, 2, 1)).std.any()
 
 
-def test_tiles_refuse_them():
-    for law in (nt.Mismatch(gain=0.1), nt.Noise(additive=LEVELS), nt.Mismatch.measured(LEVELS, 0)):
+def test_tiles_refuse_a_value_for_each_neuron():
+    for law in (nt.Noise(additive=LEVELS), nt.Mismatch.measured(LEVELS, 0)):
         with pytest.raises(ValueError, match="add_noise"):
             nt.Crossbar(noise=law)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from noisytorch._launcher import kernels_for
 from noisytorch.convert.layers.layout import Layout
 from noisytorch.convert.layers.matrix import Matrix, Read
-from noisytorch.devices.cells.model import CellModel, Devices, Seconds, by_sign
+from noisytorch.devices.cells.model import CellModel, Devices, PositiveDevices, Seconds, by_sign
 from noisytorch.noise.tensors import as_pairs
 from noisytorch.sources.chip import CellNormals, ChipDraws
 
@@ -19,6 +19,7 @@ class Held(NamedTuple):
 
     Attributes:
         parts: The conductances of the positive and the negative devices, or only the weights.
+            A positive device alone is its own weight.
         reads: The cells' own read noise.
     """
 
@@ -35,26 +36,43 @@ class Held(NamedTuple):
 
 
 def hold(
-    cells: CellModel, weight: Tensor, age: Seconds, draws: ChipDraws, layout: Layout
+    cells: CellModel,
+    weight: Tensor,
+    age: Seconds,
+    draws: ChipDraws,
+    layout: Layout,
+    is_paired: bool = True,
 ) -> tuple[Held, Callable[[], Held]]:
     """Return what cells hold of weights from -1 to 1, and a function for what they held at first.
 
     That first state is the reference of drift compensation. It has no draws that belong to an age.
+    Unless `is_paired`, a cell that has two devices is built without its negative one.
     """
+    sides = slice(None if is_paired else 1)
 
     def at_first() -> Held:
         if devices and devices.programmed:
-            return Held(devices.programmed, now.reads)
+            return Held(devices.programmed[sides], now.reads)
         lasting = draws.where(lambda _, per: per != "age")
-        return hold(cells, weight, 0.0, lasting, layout)[0]
+        return hold(cells, weight, 0.0, lasting, layout, is_paired)[0]
 
     devices = _devices(cells, weight, age, draws, layout)
     if devices and not cells.has_reads:
-        now = Held(devices.now)
+        now = Held(devices.now[sides])
     else:
-        matrix = _matrix(cells, weight, 1.0, age, draws, layout)
-        now = Held(devices.now if devices else [matrix.weight], matrix.reads)
+        built = PositiveDevices(cells) if devices and not is_paired else cells
+        matrix = _matrix(built, weight, 1.0, age, draws, layout)
+        now = Held(devices.now[sides] if devices else [matrix.weight], matrix.reads)
     return now, at_first
+
+
+def idle_conductance(cells: CellModel | None) -> float:
+    """Return the conductance of a device that holds no weight, where a full weight adds 1."""
+    if cells is None or cells.is_zero:
+        return 0.0
+    nothing = torch.zeros(1, 1, device="cpu")
+    devices = cells.chip_devices(nothing, 0.0, lambda *_: nothing)
+    return float(devices.now[0].mean()) if devices else 0.0
 
 
 def matrix_of(

@@ -256,6 +256,23 @@ class ScaledCells(CellModel):
         return self.cells._rules
 
 
+@dataclass(frozen=True)
+class PositiveDevices(CellModel):
+    """The positive devices alone, of cells that state their conductances."""
+
+    cells: CellModel
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "is_elementwise", self.cells.is_elementwise)
+
+    def apply(self, weight: Tensor, age: float, draw: CellDraw) -> Tensor:
+        return cast(Devices, self.cells.devices(weight, age, draw)).now[0]
+
+    @property
+    def _rules(self) -> dict[_Key, Rule]:
+        return self.cells._rules
+
+
 def check_siemens(name: str, value: object) -> float:
     """Return a cell's conductance as a float, or raise unless it can be in siemens."""
     if not 0 < (siemens := check_level(name, value)) < 0.1:

@@ -4,7 +4,6 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-import torch
 from torch import Tensor
 
 from noisytorch.devices.array import ChipArray
@@ -12,6 +11,7 @@ from noisytorch.devices.tiles.grid import Grid
 from noisytorch.devices.tiles.held import Tiles
 from noisytorch.devices.tiles.mapping import mapped_inputs, side_macs
 from noisytorch.devices.tiles.reading import drive, sample_ranges
+from noisytorch.devices.tiles.slices import slice_widths
 from noisytorch.devices.tiles.stage import INPUTS, unscaled
 from noisytorch.devices.tiles.state import TileState
 from noisytorch.sources.prices import Prices
@@ -26,6 +26,8 @@ class Variant(Protocol):
     @property
     def input_bits(self) -> int | None: ...
     @property
+    def input_slices(self) -> int: ...
+    @property
     def output_bits(self) -> int | None: ...
     @property
     def light(self) -> float: ...
@@ -39,27 +41,28 @@ class TileActivity:
     grids: dict[Hashable, Grid] = field(default_factory=dict)
     macs: int = 0
     side_macs: int = 0
-    driven: float = 0  # The next three are for one cell of each weight, with second reads.
+    driven: float = 0  # The next three are for one slice of one copy, with second reads.
     sensed: float = 0
     cell_reads: float = 0
     results: int = 0
     adds: int = 0
     multiplies: int = 0
-    light: float = 0  # The sum of |w||u| over the reads of one copy.
+    light: float = 0  # The sum of |w||u| over the reads of one copy, for one slice of an input.
 
     def note(self, key: Hashable, tiles: Tiles, signal: Tensor, asked: float) -> None:
         """Count one product, of which the model asks for a share."""
-        grid, count, reads = tiles.grid, len(signal), 1.0
+        crossbar, grid, count, reads = tiles.crossbar, tiles.grid, len(signal), 1.0
         self.grids[key] = grid
-        reads_again = tiles.input_ranges is None and tiles.output_range
-        if count and (reads_again or tiles.crossbar.light):
-            driven, _, ranges = drive(tiles, signal)
-            halved = torch.ones_like(ranges)
+        reads_again = tiles.input_ranges is None and tiles.output_range and crossbar.most_halvings
+        if count and (reads_again or crossbar.light):
+            driven, _, ranges, _ = drive(tiles, signal)
+            halved = ranges.new_ones(())
             if reads_again:
                 halved = ranges / sample_ranges(mapped_inputs(signal, tiles.mapping, grid))
                 reads += float(halved.log2().round().mean())
             light = driven.abs() @ tiles.values.abs().sum(-1, keepdim=True)
-            self.light += float((light * (2 * halved - 1)).sum()) / tiles.crossbar.copies
+            light = light * (2 * halved - 1) / (crossbar.copies * len(crossbar.input_slice_bits))
+            self.light += float(light.sum())
         inputs, results = count * grid.groups * grid.inputs, count * grid.bands * grid.outputs
         self.macs += round(inputs * grid.outputs * asked)
         self.results += results
@@ -67,6 +70,9 @@ class TileActivity:
         self.sensed += reads * results
         self.cell_reads += reads * inputs * grid.outputs
         self.multiplies += inputs
+        if tiles.offsets is not None:  # The sum of the inputs, and its product with the offsets.
+            self.adds += inputs + results
+            self.multiplies += results
         if tiles.mapping is not None:
             self.adds += inputs * tiles.mapping.block(grid).bit_length()  # Centring, then log2(n).
             self.multiplies += inputs
@@ -80,13 +86,18 @@ class TileActivity:
         variant = variant or crossbar
         depth, grids = variant.copies * len(crossbar.slice_bits), self.grids.values()
         tiles = depth * sum(grid.bands * grid.across for grid in grids)
+        widths = slice_widths(variant.input_bits, variant.input_slices)
         driven, sensed, reads = (
-            round(depth * n) for n in (self.driven, self.sensed, self.cell_reads)
+            round(depth * len(widths) * n) for n in (self.driven, self.sensed, self.cell_reads)
         )
         both = depth * self.results + self.side_macs
-        adds, multiplies = self.adds + both, self.multiplies + both
-        energy = driven * prices.dac(variant.input_bits) + sensed * prices.adc(variant.output_bits)
-        photons = self.light * variant.copies * variant.light
+        joins = depth * self.results * (len(widths) - 1)  # A shift and an addition for each slice.
+        adds, multiplies = self.adds + both + joins, self.multiplies + both
+        # The driver of a slice has that slice's bits and the sign.
+        bits = [width + 1 for width in widths] if len(widths) > 1 else [variant.input_bits]
+        energy = driven * sum(map(prices.dac, bits)) / len(bits)
+        energy += sensed * prices.adc(variant.output_bits)
+        photons = self.light * len(widths) * variant.copies * variant.light
         energy += (
             photons * prices.photon
             + reads * prices.analog_mac

@@ -38,7 +38,7 @@ class TileArray(ChipArray):
 
     @property
     def differs_between_chips(self) -> bool:
-        return self.crossbar.cells is not None
+        return self.crossbar.differs_between_chips
 
     @property
     def noisy(self) -> bool:

@@ -91,7 +91,8 @@ class TileCall(Call):
     def __init__(self, matrix: MatrixOnTiles, signal: Tensor, asked: float) -> None:
         super().__init__(matrix.array, signal)
         self.matrix, self._asked, crossbar = matrix, asked, matrix.state.crossbar
-        self.multiplications = len(signal) * matrix.cell_count * (1 + bool(crossbar.read_noise))
+        reads = len(signal) * len(crossbar.input_slice_bits)
+        self.multiplications = reads * matrix.cell_count * (1 + bool(crossbar.read_noise))
         # A second read changes the noise's size in one step.
         has_range = bool(crossbar.output_range or crossbar.calibrates_outputs)
         self.jumps = has_range and crossbar.input_scaling == "sample"
@@ -122,7 +123,7 @@ class TileCall(Call):
         """The kernel gives the errors of the sums. What they leave over is the inputs' rounding."""
         signal, tiles = self.signal, self.matrix.held()
         crossbar = tiles.crossbar
-        kinds = [ask.name for law in crossbar.laws for ask in law.asks]
+        kinds = [ask.name for placed in crossbar.laws for ask in placed.asks]
         if len(kinds) > 1 or tiles.reads or not _has_kernel(self.matrix, signal, None):
             return super().errors(apart)
         width = tiles.grid.groups * tiles.grid.outputs

@@ -25,7 +25,8 @@ def tile_charges(
     slope = mapped_inputs(slope.transpose(0, 1), uncentred, grid)[:, 0].transpose(0, 1)
     slope = grid.cut_outputs(slope).contiguous()[:, None]
 
-    def charge(values: Tensor, scales: Tensor) -> float:
+    def charge(values: Tensor, scales: Tensor, offsets: Tensor | None) -> float:
+        values = values if offsets is None else values - offsets / scales
         shape = (grid.bands, -1, *laid.shape[1:])
         sums = torch.linalg.vecdot(slope, values.view(shape), dim=-2).view_as(scales) * scales
         return float(as_double(sums).sum())
@@ -41,9 +42,10 @@ def tile_charges(
 
     def of_cells_alone(age: float, draws: ChipDraws) -> float:
         held = in_cells(exact, age, draws)
-        return charge(held.values, held.scales) - start
+        return charge(held.values, held.scales, held.offsets) - start
 
     found |= cell_charges(crossbar.cells, age, draws, of_cells_alone)
     if crossbar.wires:
-        found[Cause("wires")] = charge(tiles.values, tiles.scales) - ideal - sum(found.values())
+        real = charge(tiles.values, tiles.scales, tiles.offsets)
+        found[Cause("wires")] = real - ideal - sum(found.values())
     return found

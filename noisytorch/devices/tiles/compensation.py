@@ -2,8 +2,9 @@
 
 The tile drives its rows one after another, and takes the mean magnitude of all the results. It does
 so after programming and again now, and multiplies its outputs by the ratio. These reads pass the
-wires, the noise and the output converters like any other. Noise adds to the magnitude of a small
-weight, so a tile that is full of them sees less drift than there is.
+drivers, the wires, the noise and the output converters like any other, with the rows that are not
+driven switched off. Noise adds to the magnitude of a small weight, so a tile that is full of them
+sees less drift than there is.
 
 This is aihwkit's `GlobalDriftCompensation`, except where a converter is too coarse to resolve one
 cell. Several rows are then driven at once, with mixed signs.
@@ -24,7 +25,8 @@ from noisytorch._launcher import (
 from noisytorch.convert.layers.matrix import Read
 from noisytorch.devices.cells.charges import COMPENSATION
 from noisytorch.devices.tiles.held import Tiles
-from noisytorch.devices.tiles.reading import Drive, Watched, sensed
+from noisytorch.devices.tiles.reading import Drive, Watched, on_rows, sensed
+from noisytorch.devices.tiles.stage import INPUTS, SUMS
 from noisytorch.noise.signal_range import Range
 from noisytorch.sources.chip import ChipDraws, Streams
 
@@ -42,31 +44,38 @@ def _mean_magnitude(tiles: Tiles, draws: ChipDraws, per: str) -> Tensor:
     step = Range(tiles.output_range, tiles.crossbar.output_bits).step if tiles.output_range else 0
     # With mixed signs, a sum grows as the root of the number of rows.
     rows = min(max(math.ceil((_STEPS * step) ** 2), 1), tiles.grid.rows)
-    values = _by_read(tiles.values, rows)
-    sums = values if rows == 1 else _signs(rows, values) @ values
-    additive = _additive_level(tiles)
+    values, additive = _by_read(tiles.values, rows), _additive_level(tiles)
     if draws.streams and additive is not None and not tiles.reads and kernels_for(values):
+        sums = values if rows == 1 else _signs(rows, values) @ values
         loads = values if rows == 1 else values.abs().sum(-2)
         return _fused(tiles, sums, loads, additive, draws.streams, per)
-    numbers = itertools.count()
-    reads = tuple(Read(kind, _by_read(std, rows) if std.ndim else std) for kind, std in tiles.reads)
-    results = sensed(
-        replace(tiles, values=values, reads=reads),
-        Drive(_signs(rows, values), sums, sums.new_ones(())),
-        Watched(
-            lambda _, size, like: draws.normals(like.new_empty(size))(
-                COMPENSATION, next(numbers), per
-            )
-        ),
+    numbers, one = itertools.count(), values.new_ones(())
+    watched = Watched(
+        lambda _, size, like: draws.normals(like.new_empty(size))(COMPENSATION, next(numbers), per)
     )
-    return results.abs().reshape(*tiles.values.shape[:2], -1).mean(-1)
+    tiles = _as_reads(tiles, values)
+    inputs = on_rows(tiles, _signs(rows, values), one, watched)
+    sums = inputs * values if rows == 1 else inputs @ values
+    return sensed(tiles, Drive(inputs, sums, one), watched).abs().flatten(2).mean(-1)
+
+
+def _as_reads(tiles: Tiles, values: Tensor) -> Tiles:
+    """Return tiles with these values from `_by_read`, and with all else in their shape."""
+    rows = values.shape[-2]
+    reads = tuple(Read(kind, _by_read(std, rows) if std.ndim else std) for kind, std in tiles.reads)
+    of_rows = {
+        label: _by_read(draws.mT, rows).mT if draws.shape[-1] > 1 else draws[:, :, None]
+        for label, draws in tiles.fixed[INPUTS].items()
+    }
+    of_columns = {label: draws[:, :, None] for label, draws in tiles.fixed[SUMS].items()}
+    return replace(tiles, values=values, reads=reads, fixed={INPUTS: of_rows, SUMS: of_columns})
 
 
 def _by_read(cells: Tensor, rows: int) -> Tensor:
-    """Make each group of rows that is driven together a tile of its own."""
+    """Group the rows that are driven together, as (bands, tiles, reads, rows, columns)."""
     if spare := -cells.shape[2] % rows:
         cells = F.pad(cells, (0, 0, 0, spare))
-    return cells.reshape(len(cells), -1, rows, cells.shape[3])
+    return cells.unflatten(2, (-1, rows))
 
 
 def _signs(rows: int, like: Tensor) -> Tensor:

@@ -6,16 +6,19 @@ from noisytorch._checks import check_bits, check_count, check_level
 from noisytorch._display import without_defaults
 from noisytorch.devices.cells.model import CellModel, check_cells, check_siemens
 from noisytorch.devices.cells.pcm import PCM
-from noisytorch.devices.tiles.stage import SUMS, check_stages, unscaled
+from noisytorch.devices.tiles.laws import PlacedLaw, placed_laws
+from noisytorch.devices.tiles.slices import slice_widths
+from noisytorch.devices.tiles.stage import SUMS, check_stages
 from noisytorch.noise.law import NoiseLaw, check_noise
 from noisytorch.noise.laws.gaussian import Noise
 
 MOST_COPIES = 1024
 _MOST_HALVINGS = 10
-_MOST_WEIGHT_BITS = 24  # A float32 counts no further.
+_MOST_SLICED_BITS = 24  # A float32 counts no further.
+_COUNTS = ("rows", "columns", "slices", "copies", "columns_per_adc", "input_slices")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Wires:
     """The resistance of a tile's wires.
 
@@ -26,16 +29,22 @@ class Wires:
         row: Ohms from one cell to the next along a wire that carries an input.
         column: The same along a wire that collects an output.
         conductance: Siemens of a cell that holds a full-scale weight, such as 25e-6.
+        driver: Ohms between each row's source and its first segment. Each of the two arrays has
+            drivers of its own.
     """
 
     row: float
     column: float
     conductance: float
+    driver: float = 0.0
 
     def __post_init__(self) -> None:
-        for name in ("row", "column"):
+        for name in ("row", "column", "driver"):
             object.__setattr__(self, name, check_level(name, getattr(self, name)))
         object.__setattr__(self, "conductance", check_siemens("conductance", self.conductance))
+
+    def __repr__(self) -> str:
+        return without_defaults(self)
 
 
 @dataclass(frozen=True, repr=False)
@@ -53,17 +62,29 @@ class Crossbar:
         output_range: Outputs clip at plus and minus this. With None it is calibrated where bits
             or relative noise need a range, and else nothing clips.
         noise: Any `NoiseLaw`, on the outputs. Correlated kinds are shared by a tile, and
-            relative ones refer to `output_range`.
+            relative ones refer to `output_range`. Each output converter has its own errors from
+            a law that belongs to the chip, such as `Mismatch` or `INL`.
         read_noise: Adds a fresh error with a std of this times sqrt(sum |w| u^2), over a
             column's weights w and inputs u.
         input_scaling: "fixed" divides the inputs by a calibrated range. "sample" divides each
             vector by its largest magnitude, and halves one whose output would clip, up to ten
-            times and only while the input converter still resolves it.
+            times and only while the input converter still resolves it. Inputs in slices are
+            never halved.
         wires: Their resistance, or None.
         weight_bits: Weights are rounded to this many bits, of which one is the sign.
         slices: The number of cells that share those bits, each on a tile of its own.
         copies: The number of times that each tile is built. Their outputs are averaged.
         stages: Further steps of a read, each a `TileStage` of your own.
+        columns_per_adc: So many neighbouring columns of a tile share one output converter, and
+            so the errors that belong to it.
+        input_noise: Any `NoiseLaw`, on the inputs after their converter, where a full input is 1.
+            Correlated kinds are shared by a tile's rows.
+        input_slices: The number of reads that share the bits of an input's magnitude. In each,
+            the largest digit drives a full input, with the input's sign. Each has its own noise
+            and is converted on its own, and the results are weighted and added digitally.
+        signs: With "pair", a weight is the difference of two devices. With "offset", the positive
+            device alone holds (w + 1) / 2, and the offset is taken off digitally. The sums that
+            reach the converter then include it, and a full weight is a device at its top.
     """
 
     cells: CellModel | None = None
@@ -81,19 +102,25 @@ class Crossbar:
     slices: int = 1
     copies: int = 1
     stages: tuple[NoiseLaw, ...] = ()
+    columns_per_adc: int = 1
+    input_noise: NoiseLaw | None = None
+    input_slices: int = 1
+    signs: str = "pair"
 
     def __post_init__(self) -> None:
         own = vars(self)
-        own |= {n: check_count(n, own[n], 1) for n in ("rows", "columns", "slices", "copies")}
+        own |= {n: check_count(n, own[n], 1) for n in _COUNTS}
         own |= {n: check_bits(n, own[n]) for n in ("input_bits", "output_bits", "weight_bits")}
         own["read_noise"] = check_level("read_noise", self.read_noise)
         if self.output_range is not None:
             own["output_range"] = check_level("output_range", self.output_range)
         if self.cells is not None:
             check_cells("cells", self.cells)
-        if self.noise is not None:
-            check_noise(self.noise)
+        for name in ("noise", "input_noise"):
+            if own[name] is not None:
+                check_noise(own[name], name)
         own["stages"] = check_stages(self.stages)
+        own["_laws"] = placed_laws(self.input_noise, self.noise, self.stages)
         if not isinstance(self.wires, Wires | None):
             raise TypeError(f"wires must be Wires(row, column, conductance), not {self.wires!r}.")
         if problem := self._problem():
@@ -102,23 +129,28 @@ class Crossbar:
     def _problem(self) -> str | None:
         if self.input_scaling not in ("sample", "fixed"):
             return f'input_scaling must be "sample" or "fixed", but is {self.input_scaling!r}.'
-        for law in self.laws:
-            if not law.is_white:
+        if self.signs not in ("pair", "offset"):
+            return f'signs must be "pair" or "offset", but is {self.signs!r}.'
+        for law, *_ in self.laws:
+            if any(ask.times for ask in law.asks):
                 return (
-                    f"A tile has no time axis and no fixed errors of its outputs, which {law!r} "
-                    "needs. Put that law at sites, with add_noise."
+                    f"A tile has no time axis, which {law!r} needs. Put that law at sites, with "
+                    "add_noise."
                 )
             if law.neuron_values:
                 return "A tile's noise must have one level for all outputs. Else use add_noise."
         if self.output_range == 0:
             return "output_range must be above 0, or the tile would pass no signal."
-        if self.slices > (self.weight_bits or 1):
-            return (
-                f"slices={self.slices} needs weight_bits of at least {self.slices} to share out, "
-                f"but that is {self.weight_bits}."
-            )
-        if (self.weight_bits or 0) > _MOST_WEIGHT_BITS:
-            return f"weight_bits must be at most {_MOST_WEIGHT_BITS}. Use None for no rounding."
+        for slices, bits in (("slices", "weight_bits"), ("input_slices", "input_bits")):
+            if (count := getattr(self, slices)) > (getattr(self, bits) or 1):
+                return (
+                    f"{slices}={count} needs {bits} of at least {count} to share out, but that is "
+                    f"{getattr(self, bits)}."
+                )
+        if (self.weight_bits or 0) > _MOST_SLICED_BITS:
+            return f"weight_bits must be at most {_MOST_SLICED_BITS}. Use None for no rounding."
+        if self.input_slices > 1 and (self.input_bits or 0) > _MOST_SLICED_BITS:
+            return f"With input_slices, input_bits must be at most {_MOST_SLICED_BITS}."
         if self.copies > MOST_COPIES:
             return f"copies must be at most {MOST_COPIES}, but is {self.copies}."
         return None
@@ -155,30 +187,31 @@ class Crossbar:
             self,
             cells=self.cells and self.cells.scaled(factor),
             noise=self.noise and self.noise.scaled(factor),
+            input_noise=self.input_noise and self.input_noise.scaled(factor),
             read_noise=self.read_noise * factor,
             stages=tuple(stage.scaled(factor) for stage in self.stages),
         )
 
     @property
-    def laws(self) -> list[NoiseLaw]:
-        """The law on the outputs and the further stages."""
-        return [law for law in (self.noise, *self.stages) if law is not None]
-
-    def stages_on(self, place: str) -> list[NoiseLaw]:
-        """Return the further stages that act on the "inputs" or on the "sums"."""
-        return [law for law in self.stages if unscaled(law).acts_on == place and not law.is_zero]
+    def laws(self) -> tuple[PlacedLaw, ...]:
+        """The laws on the inputs and the outputs, and the further stages."""
+        return self._laws  # type: ignore[attr-defined]
 
     def gaussian_levels(self, output_range: float | None) -> tuple[float, ...] | None:
         """Return the four levels of the law if it has the form of `Noise`, with no other stage."""
-        if self.stages:
+        if len(laws := self.laws) > 1 or any(placed.place != SUMS for placed in laws):
             return None
-        return self.noise.gaussian_levels(output_range) if self.noise else (0.0,) * 4
+        return laws[0].law.gaussian_levels(output_range) if laws else (0.0,) * 4
 
     @property
     def is_noisy(self) -> bool:
         """Whether the cells or the reads have any error."""
-        parts = (part for part in (self.cells, *self.laws) if part is not None)
-        return bool(self.read_noise) or not all(part.is_zero for part in parts)
+        return bool(self.read_noise or self.laws or (self.cells and not self.cells.is_zero))
+
+    @property
+    def differs_between_chips(self) -> bool:
+        """Whether it has cells, or laws with draws that belong to the chip."""
+        return self.cells is not None or not all(placed.law.is_white for placed in self.laws)
 
     @property
     def light(self) -> float:
@@ -195,7 +228,7 @@ class Crossbar:
     @property
     def calibrates_outputs(self) -> bool:
         """Whether the outputs need a range that is not given."""
-        on_sums = [self.noise, *self.stages_on(SUMS)]
+        on_sums = [self.noise, *(placed.law for placed in self.laws if placed.place == SUMS)]
         is_relative = any(law is not None and law.needs_full_scale for law in on_sums)
         return self.output_range is None and bool(self.output_bits or is_relative)
 
@@ -209,14 +242,25 @@ class Crossbar:
         """How often a vector may be halved. Its largest input must keep two of its bits."""
         if self.input_bits is None:
             return _MOST_HALVINGS
+        if len(self.input_slice_bits) > 1:  # The lower digits would drive the rows as hard as ever.
+            return 0
         return min(max(self.input_bits - 2, 0), _MOST_HALVINGS)
 
     @property
     def slice_bits(self) -> list[int]:
         """The bits of magnitude in each cell of a weight, the least significant first."""
-        bits = max((self.weight_bits or 0) - 1, 1)
-        count = min(self.slices, bits)  # The sign needs no cell: it picks a device of the pair.
-        return [(bits + at) // count for at in reversed(range(count))]
+        return slice_widths(self.weight_bits, self.slices)
+
+    @property
+    def input_slice_bits(self) -> list[int]:
+        """The same for each read of an input."""
+        return slice_widths(self.input_bits, self.input_slices)
+
+    def input_slices_for(self, bits: int | None) -> int:
+        """Return the reads that the same drivers need for inputs of another width."""
+        if bits is None or bits == self.input_bits or self.input_slices == 1:
+            return self.input_slices if bits else 1
+        return max(-(-(bits - 1) // max(self.input_slice_bits)), 1)
 
     def __repr__(self) -> str:
         return without_defaults(self)

@@ -17,6 +17,8 @@ from noisytorch.sources.site.fused import gaussian_response
 
 def fits_kernel(tiles: Tiles) -> bool:
     """Whether the kernel has the law of these tiles, which must be on a device with kernels."""
+    if tiles.offsets is not None or len(tiles.crossbar.input_slice_bits) > 1:
+        return False
     if tiles.packed is None and (noise := tiles.crossbar.gaussian_levels(tiles.output_range)):
         _pack(tiles, noise)
     return tiles.packed is not None

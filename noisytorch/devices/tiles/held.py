@@ -8,6 +8,7 @@ from torch import Tensor
 from noisytorch.convert.layers.matrix import Read
 from noisytorch.devices.tiles.crossbar import Crossbar
 from noisytorch.devices.tiles.grid import Grid
+from noisytorch.devices.tiles.laws import FixedDraws
 from noisytorch.devices.tiles.mapping import Mapping, unmapped_weights
 
 if TYPE_CHECKING:
@@ -27,6 +28,9 @@ class Tiles:
         bias: The digital bias that the mapping needs.
         input_ranges: Shaped (bands, 1, 1, 1), or None for scaling by sample.
         side_weights: Those of the mapping's digital side path: (groups, rank, outputs).
+        offsets: With `signs="offset"`, what is taken from each weight, in the matrix's units and
+            the shape of `scales`.
+        fixed: The laws' draws that belong to the chip.
         output_factor: Multiplies `output_range` while that is being learned.
         packed: Where the fused kernel keeps its form of all this.
     """
@@ -41,6 +45,8 @@ class Tiles:
     input_ranges: Tensor | None
     output_range: float | None
     side_weights: Tensor | None = None
+    offsets: Tensor | None = None
+    fixed: FixedDraws = field(default_factory=dict)
     output_factor: Tensor | None = None
     packed: "PackedTiles | None" = field(default=None, init=False)
 
@@ -57,4 +63,5 @@ class Tiles:
     def dense(self) -> Tensor:
         """Return the matrix that they apply, shaped (groups, outputs, inputs)."""
         cells = self.values * self.scales
+        cells = cells if self.offsets is None else cells - self.offsets
         return unmapped_weights(cells, self.side_weights, self.mapping, self.grid)

@@ -12,13 +12,15 @@ from noisytorch._launcher import (
     kernels_for,
 )
 from noisytorch.convert.layers.layout import Layout
-from noisytorch.devices.cells.holding import Held, hold
-from noisytorch.devices.cells.model import CellModel, by_sign
+from noisytorch.devices.cells.holding import Held, hold, idle_conductance
+from noisytorch.devices.cells.model import by_sign
 from noisytorch.devices.tiles.compensation import drift_factors
 from noisytorch.devices.tiles.crossbar import Crossbar, Wires
 from noisytorch.devices.tiles.grid import Grid
 from noisytorch.devices.tiles.held import TINY, Tiles
+from noisytorch.devices.tiles.laws import draw_fixed
 from noisytorch.devices.tiles.mapping import Mapping, centre_bias, mapped_weights, side_weights
+from noisytorch.devices.tiles.slices import slice_worths, sliced
 from noisytorch.devices.tiles.wires import estimated, losses, through_wires
 from noisytorch.noise.signal_range import Range
 from noisytorch.noise.tensors import constant_like
@@ -77,10 +79,11 @@ class Setup:
 
 
 class Targets(NamedTuple):
-    """What exact cells would be given, and its scales, as in `Tiles`."""
+    """What exact cells would be given, with its scales and offsets, as in `Tiles`."""
 
     values: Tensor
     scales: Tensor
+    offsets: Tensor | None = None
 
 
 def program_tiles(
@@ -93,7 +96,19 @@ def program_tiles(
     ranges = None if ranges is None else constant_like(ranges, weight).view(-1, 1, 1, 1)
     limit, bias = crossbar.output_range or setup.output_range, centre_bias(weight, mapping)
     side = side_weights(weight, mapping)
-    return in_cells(Tiles(crossbar, grid, mapping, *aim, (), bias, ranges, limit, side), age, draws)
+    tiles = Tiles(crossbar, grid, mapping, aim.values, aim.scales, (), bias, ranges, limit, side)
+    tiles.offsets = aim.offsets
+    tiles.fixed = draw_fixed(crossbar.laws, crossbar.columns_per_adc, aim.values, draws)
+    return in_cells(tiles, age, draws)
+
+
+def nominal_tiles(weight: Tensor, crossbar: Crossbar, setup: Setup, draws: ChipDraws) -> Tiles:
+    """Return tiles whose sums have no errors but those of rounding, to set a range by."""
+    exact = replace(crossbar, cells=None, wires=None, input_noise=None)
+    tiles = program_tiles(weight, exact, setup, 0.0, draws)
+    if crossbar.signs == "offset":  # No second device cancels what an idle one conducts.
+        tiles.values = tiles.values + idle_conductance(crossbar.cells)
+    return tiles
 
 
 def targets(laid: Tensor, crossbar: Crossbar, setup: Setup) -> Targets:
@@ -105,13 +120,22 @@ def targets(laid: Tensor, crossbar: Crossbar, setup: Setup) -> Targets:
         peaks = peaks * (norms * (clip / math.sqrt(laid.shape[-2]))).clamp(max=1)
     scales = peaks.masked_fill(peaks == 0, TINY)
     values = _contiguous((laid / scales).clamp(-1, 1) if setup.clip else laid / scales)
+    unraised = scales
     if setup.mapping and setup.mapping.undoes_wires and crossbar.wires:
-        values, scales = _raised(values, scales, crossbar.wires, _floor(crossbar.cells))
+        values, scales = _raised(values, scales, crossbar, crossbar.wires)
+    share = unraised / scales if crossbar.signs == "offset" else None
     if crossbar.weight_bits:
-        values, scales = _sliced(Range(1.0, crossbar.weight_bits).rounded(values), scales, crossbar)
+        values = Range(1.0, crossbar.weight_bits).rounded(values)
+    if len(widths := crossbar.slice_bits) > 1:
+        values = torch.cat(sliced(values, widths), 1)
+        scales = torch.cat([scales * worth for worth in slice_worths(widths)], 1)
     if (copies := crossbar.copies) > 1:
         values, scales = values.repeat(1, copies, 1, 1), scales.repeat(1, copies, 1, 1) / copies
-    return Targets(values, scales)
+    if share is None:
+        return Targets(values, scales)
+    return Targets(
+        (values + 1) / 2, 2 * scales, scales * share.repeat(1, copies * len(widths), 1, 1)
+    )
 
 
 def _contiguous(values: Tensor) -> Tensor:
@@ -121,52 +145,41 @@ def _contiguous(values: Tensor) -> Tensor:
     return values.contiguous() if kernels is None else kernels.contiguous_tiles(values)
 
 
-def _floor(cells: CellModel | None) -> float:
-    """Return the conductance of a device that holds no weight."""
-    nothing = torch.zeros(1, 1, device="cpu")
-    devices = cells and cells.chip_devices(nothing, 0.0, lambda *_: nothing)
-    return float(devices.now[0].mean()) if devices else 0.0
-
-
-def _raised(aim: Tensor, scales: Tensor, wires: Wires, floor: float) -> Targets:
+def _raised(aim: Tensor, scales: Tensor, crossbar: Crossbar, wires: Wires) -> tuple[Tensor, Tensor]:
     """Find the targets of which the wires leave `aim`, in as many rounds as their loss needs."""
-    loss = sum(losses(wires, aim.shape[-2], aim.shape[-1], floor))
+    floor, is_offset = idle_conductance(crossbar.cells), crossbar.signs == "offset"
+    loss = sum(losses(wires, aim.shape[-2], aim.shape[-1], floor + 0.5 * is_offset))
     rounds = math.ceil(math.log(_LEFT_BY_WIRES) / math.log(min(max(loss, 1e-3), 0.6))) - 1
-    values, share = aim, aim.new_ones(())
+    values = aim = (aim + 1) / 2 if is_offset else aim
+    share = aim.new_ones(())
     for _ in range(min(rounds, _MOST_ROUNDS)):
-        if rounds > 2:  # Both arrays carry about the same load.
-            load = values.abs() / 2 + (floor + 1e-6)
+        if rounds > 2:  # The two arrays of pairs carry about the same load.
+            load = (values if is_offset else values.abs() / 2) + (floor + 1e-6)
             share = (estimated(load, 0 * load, wires)[0] / load).clamp(min=1e-3)
-        plus, minus = (side + floor if floor else side for side in by_sign(values))
-        values = values + (aim - through_wires(plus, minus, wires)) / share
+        if is_offset:
+            left = through_wires(values + floor, torch.zeros_like(values), wires) - floor
+            values = (values + (aim - left) / share).clamp(min=0)
+        else:
+            plus, minus = (side + floor if floor else side for side in by_sign(values))
+            values = values + (aim - through_wires(plus, minus, wires)) / share
         peaks = values.abs().amax(-2, keepdim=True).clamp(min=1)
         values, aim, scales = values / peaks, aim / peaks, scales * peaks
-    return Targets(values, scales)
-
-
-def _sliced(values: Tensor, scales: Tensor, crossbar: Crossbar) -> Targets:
-    if len(widths := crossbar.slice_bits) == 1:
-        return Targets(values, scales)
-    top = 2 ** sum(widths) - 1
-    left, parts, worth = (values.abs() * top).round(), [], []
-    for at, width in enumerate(widths):
-        left, digit = left.div(2**width, rounding_mode="floor"), left % 2**width
-        parts.append(values.sign() * digit / (2**width - 1))
-        worth.append(scales * (2 ** sum(widths[:at]) * (2**width - 1) / top))
-    return Targets(torch.cat(parts, 1), torch.cat(worth, 1))
+    return 2 * values - 1 if is_offset else values, scales
 
 
 def in_cells(exact: Tiles, age: float, draws: ChipDraws) -> Tiles:
     """Return what the cells and the wires make of tiles that hold their targets."""
-    cells, wires = exact.crossbar.cells, exact.crossbar.wires
+    cells, wires, offsets = exact.crossbar.cells, exact.crossbar.wires, exact.offsets
+    if offsets is not None:
+        offsets = offsets + idle_conductance(cells) * exact.scales
 
     def wired(held: Held) -> Tiles:
         values = through_wires(*held.conductances(), wires) if wires else held.weights()
-        return replace(exact, values=values, reads=held.reads)
+        return replace(exact, values=values, reads=held.reads, offsets=offsets)
 
     if cells is None or cells.is_zero:
         return wired(Held([exact.values]))
-    now, at_first = hold(cells, exact.values, age, draws, _ON_TILES)
+    now, at_first = hold(cells, exact.values, age, draws, _ON_TILES, is_paired=offsets is None)
     tiles = wired(now)
     if cells.drift_compensation and age:  # At an age of 0, the reference is the only reading.
         tiles.scales = tiles.scales * drift_factors(wired(at_first()), tiles, draws)

@@ -11,7 +11,7 @@ from noisytorch.devices.tiles.crossbar import Crossbar
 from noisytorch.devices.tiles.fused import fits_kernel, read_fused
 from noisytorch.devices.tiles.grid import Grid
 from noisytorch.devices.tiles.mapping import Mapping, mapped_inputs, mapped_weights
-from noisytorch.devices.tiles.programming import Setup, Tiles, program_tiles
+from noisytorch.devices.tiles.programming import Setup, Tiles, nominal_tiles, program_tiles
 from noisytorch.devices.tiles.reading import drive, read_tiles
 from noisytorch.devices.tiles.samples import InputSample
 from noisytorch.noise.draws import own_streams
@@ -42,8 +42,8 @@ def peak_setup(sample: InputSample, crossbar: Crossbar, mapping: Mapping | None 
         peaks = torch.where(peaks > 0, peaks, peaks.max())
         setup = replace(setup, input_ranges=torch.where(peaks > 0, peaks, 1.0).cpu())
     if crossbar.calibrates_outputs:
-        weight, exact = sample.matrix.weight.detach(), replace(crossbar, cells=None, wires=None)
-        tiles = program_tiles(weight, exact, setup, 0.0, sample.matrix.draws())
+        weight = sample.matrix.weight.detach()
+        tiles = nominal_tiles(weight, crossbar, setup, sample.matrix.draws())
         peak = max(float(drive(tiles, part.to(weight))[1].abs().max()) for part in rows.split(128))
         setup = replace(setup, output_range=peak or math.sqrt(grid.rows))
     return setup
@@ -89,7 +89,7 @@ class Trial:
         self._search_ranges()
 
     def _programmed(self, clip: float | None) -> Tiles:
-        setup = Setup(self._as_it_is, clip=clip)
+        setup = Setup(self._as_it_is, output_range=self.setup.output_range, clip=clip)
         return program_tiles(self._weight, self._crossbar, setup, self._age, Chip(0).draws(0))
 
     def _weighed(self, errors: Tensor) -> Tensor:

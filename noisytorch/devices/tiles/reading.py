@@ -1,8 +1,8 @@
 """One read of a matrix's tiles, stage by stage, in plain torch. The kernel is tested against it.
 
-The inputs are scaled, clipped and rounded, and then drive the rows. Each column's sum gets read
-noise and the law, and is clipped and rounded in turn. A design's own stages come after the input
-converter, or before the output converter.
+The inputs are scaled, clipped, rounded and cut into slices, get their laws, and then drive the
+rows. Each column's sum gets read noise and its laws, and is clipped and rounded in turn. The slices
+of a vector follow each other as reads of their own, until the digital sum joins them.
 """
 
 import functools
@@ -17,8 +17,10 @@ from noisytorch._launcher import (
     has_kernels,
 )
 from noisytorch.devices.tiles.held import TINY, Tiles
+from noisytorch.devices.tiles.laws import TileLaw, with_fixed
 from noisytorch.devices.tiles.mapping import mapped_inputs, side_product
-from noisytorch.devices.tiles.stage import INPUTS, SUMS, stage_name
+from noisytorch.devices.tiles.slices import slice_worths, sliced
+from noisytorch.devices.tiles.stage import INPUTS, SUMS
 from noisytorch.noise.draws import White, draw_key, normals
 from noisytorch.noise.error_model import safe_root
 from noisytorch.noise.law import Ask, TileView
@@ -52,14 +54,16 @@ class Drive(NamedTuple):
     """The read that counts, before any noise on its sums.
 
     Attributes:
-        inputs: What drives the rows, shaped (bands, 1 or tiles, count, rows).
-        sums: Shaped (bands, tiles, count, columns).
-        ranges: What the inputs were divided by.
+        inputs: What drives the rows, shaped (bands, 1 or tiles, reads, rows).
+        sums: Shaped (bands, tiles, reads, columns).
+        ranges: What the vectors were divided by.
+        rounded: The vectors as the digital side knows them, with no slices and no noise.
     """
 
     inputs: Tensor
     sums: Tensor
     ranges: Tensor
+    rounded: Tensor | None = None
 
 
 def read_tiles(
@@ -72,17 +76,47 @@ def read_tiles(
     range as constants.
     """
     driven = drive(tiles, signal, watched)
-    out = digital_sum(tiles, sensed(tiles, driven, watched, key), driven.ranges)
+    results = _joined(tiles, sensed(tiles, driven, watched, key))
+    out = _digital_sum(tiles, results, driven.ranges, driven.rounded)
     if tiles.mapping is not None and tiles.side_weights is not None:
         out = out + side_product(signal, tiles.mapping, tiles.side_weights)
     return out if tiles.bias is None else out + tiles.bias
 
 
-def digital_sum(tiles: Tiles, results: Tensor, ranges: Tensor) -> Tensor:
-    """Undo the scales, and add up the tiles."""
-    if ranges.shape[2] == 1:
-        return tiles.grid.summed(results * (ranges * tiles.scales))
-    return tiles.grid.summed(results * ranges * tiles.scales)
+def _digital_sum(
+    tiles: Tiles, results: Tensor, ranges: Tensor, rounded: Tensor | None = None
+) -> Tensor:
+    """Undo the scales, take off the offsets that some inputs have met, and add up the tiles."""
+    is_fixed = ranges.shape[2] == 1
+    results = results * (ranges * tiles.scales) if is_fixed else results * ranges * tiles.scales
+    if rounded is not None and tiles.offsets is not None:
+        results = results - rounded.sum(-1, keepdim=True) * ranges * tiles.offsets
+    return tiles.grid.summed(results)
+
+
+def _in_slices(tiles: Tiles, rounded: Tensor) -> Tensor:
+    """Take vectors to their reads, along dimension 2."""
+    widths = tiles.crossbar.input_slice_bits
+    return rounded if len(widths) == 1 else torch.stack(sliced(rounded, widths), 3).flatten(2, 3)
+
+
+def _joined(tiles: Tiles, results: Tensor) -> Tensor:
+    """Take the results of reads to those of their vectors."""
+    if len(worths := slice_worths(tiles.crossbar.input_slice_bits)) == 1:
+        return results
+    parts = results.unflatten(2, (results.shape[2] // len(worths), len(worths))).unbind(3)
+    return functools.reduce(torch.add, map(torch.mul, parts, worths))
+
+
+def _change(tiles: Tiles, ranges: Tensor, of_reads: Tensor) -> Tensor:
+    """Return what a change of the reads' results adds to the outputs."""
+    return _digital_sum(tiles, _joined(tiles, of_reads), ranges)
+
+
+def laws_on(place: str, tiles: Tiles) -> list[TileLaw]:
+    """Return the stages of the laws on the "inputs" or on the "sums"."""
+    full_scale, laws = 1.0 if place == INPUTS else tiles.output_range, tiles.crossbar.laws
+    return [TileLaw(law, at, full_scale) for at, law in enumerate(laws) if law.place == place]
 
 
 def input_converter(tiles: Tiles) -> list[Stage]:
@@ -95,38 +129,43 @@ def input_converter(tiles: Tiles) -> list[Stage]:
 def drive(tiles: Tiles, signal: Tensor, watched: Watched | None = None) -> Drive:
     """Scale the inputs, and pass them through their stages and through the cells."""
     inputs, converter = mapped_inputs(signal, tiles.mapping, tiles.grid), input_converter(tiles)
-    own = [LawStage(law, 1.0, name=stage_name(law)) for law in tiles.crossbar.stages_on(INPUTS)]
+    has_laws = any(placed.place == INPUTS for placed in tiles.crossbar.laws)
 
     def read_at(ranges: Tensor, is_trial: bool = False) -> Drive:
+        own = None if is_trial else watched
         context = Context(
-            (-1,), 1.0, to_result=lambda e: digital_sum(tiles, e @ tiles.values, ranges)
+            (-1,), 1.0, to_result=lambda e: _digital_sum(tiles, e @ tiles.values, ranges, e)
         )
-        draws, run = (
-            (as_normals(watched.white), watched.run)
-            if watched and not is_trial
-            else (new_normals, None)
-        )
-        driven = run_stages(converter, inputs / ranges, context, draws, run)
-        if own and not is_trial:  # Each tile has drivers of its own.
-            driven = driven.expand(-1, tiles.values.shape[1], -1, -1)
-            driven = run_stages(own, driven, context, draws, run)
-        return Drive(driven, driven @ tiles.values, ranges)
+        rounded = run_stages(converter, inputs / ranges, context, run=own.run if own else None)
+        driven = _in_slices(tiles, rounded)
+        driven = driven if is_trial else on_rows(tiles, driven, ranges, watched)
+        return Drive(driven, driven @ tiles.values, ranges, rounded)
 
     if tiles.input_ranges is not None:
         return read_at(tiles.input_ranges)
     ranges = sample_ranges(inputs if watched else inputs.detach())
-    if not tiles.output_range:
+    if not (tiles.output_range and tiles.crossbar.most_halvings):
         return read_at(ranges)
     first = read_at(ranges, is_trial=True)
     excess = first.sums.detach().abs().amax(-1, keepdim=True) / tiles.output_range
     if (factor := tiles.output_factor) is not None:
         excess = excess / factor.detach()
-    if not (watched or own) and can_read(excess) and not (excess > 1).any():
+    if not (watched or has_laws) and can_read(excess) and not (excess > 1).any():
         return first
     halved = excess.log2().ceil().clamp(0, tiles.crossbar.most_halvings).exp2() * NEARLY
     if factor is not None:  # A narrower range halves more often, which its gradient must see.
         halved = halved * (factor.detach() / factor)
     return read_at(ranges * halved.clamp(min=1))
+
+
+def on_rows(tiles: Tiles, inputs: Tensor, ranges: Tensor, watched: Watched | None) -> Tensor:
+    """Pass the inputs of reads through their laws. Each tile has drivers of its own."""
+    if not (laws := laws_on(INPUTS, tiles)):
+        return inputs
+    context = Context((-1,), 1.0, to_result=lambda e: _change(tiles, ranges, e @ tiles.values))
+    draws = with_fixed(tiles.fixed[INPUTS], as_normals(watched.white) if watched else new_normals)
+    inputs = inputs.expand(*tiles.values.shape[:-2], -1, -1)
+    return run_stages(laws, inputs, context, draws, watched.run if watched else None)
 
 
 def sample_ranges(inputs: Tensor) -> Tensor:
@@ -140,24 +179,26 @@ def sensed(
 ) -> Tensor:
     """Pass the sums through their stages, and return what the output converters give."""
     crossbar, limit = tiles.crossbar, tiles.output_range or None
-    to_result = functools.partial(digital_sum, tiles, ranges=driven.ranges)
+    to_result = functools.partial(_change, tiles, driven.ranges)
     context = Context(
         (-1,), limit, tiles.output_factor, TileView(driven.inputs, tiles.values), to_result
     )
-    stages = _read_noise(tiles, driven, apart=watched is not None)
-    law = LawStage(crossbar.noise, limit) if crossbar.noise and not crossbar.noise.is_zero else None
-    stages += [law] if law else []
-    stages += [LawStage(own, limit, name=stage_name(own)) for own in crossbar.stages_on(SUMS)]
+    laws = laws_on(SUMS, tiles)
+    stages = [*_read_noise(tiles, driven, apart=watched is not None), *laws]
     if limit:
         limits = Range(limit, crossbar.output_bits)
         stages.append(Clipping("output clipping", limits))
         stages += [Rounding("output rounding", limits, True)] if limits.bits else []
     if watched:
-        return run_stages(stages, driven.sums, context, as_normals(watched.white), watched.run)
-    if not has_kernels(driven.sums) or crossbar.gaussian_levels(limit) is None:
-        return run_stages(stages, driven.sums, context)
-    draws = _kernel_draws(law, draw_key() if key is None else key, context)
-    return run_stages(stages, driven.sums, context, draws)
+        fresh = as_normals(watched.white)
+    elif has_kernels(driven.sums) and crossbar.gaussian_levels(limit) is not None:
+        fresh = _kernel_draws(
+            laws[0] if laws else None, draw_key() if key is None else key, context
+        )
+    else:
+        fresh = new_normals
+    draws = with_fixed(tiles.fixed[SUMS], fresh)
+    return run_stages(stages, driven.sums, context, draws, watched.run if watched else None)
 
 
 def _read_noise(tiles: Tiles, driven: Drive, apart: bool) -> list[Stage]:

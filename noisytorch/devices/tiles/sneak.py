@@ -14,6 +14,7 @@ and j the same for columns.
 
 import functools
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,7 +27,14 @@ _TOLERANCE, _MOST_ROUNDS = 1e-3, 60
 _MOST_VALUES = 2**21  # Of the voltages that are worked on together.
 
 
-def sneak_currents(cells: Tensor, along: Tensor, down: Tensor, row: float, column: float) -> Tensor:
+class Wire(NamedTuple):
+    """The resistance from cell to cell, and that of the driver, in units of a full-scale cell's."""
+
+    segment: float
+    driver: float
+
+
+def sneak_currents(cells: Tensor, along: Tensor, down: Tensor, row: Wire, column: Wire) -> Tensor:
     """Return what those paths add to each weight, given the ladders' voltages at the cells."""
     rows, columns = cells.shape[-2:]
     if rows > columns:  # By reciprocity, the columns may be driven instead.
@@ -44,18 +52,18 @@ def sneak_currents(cells: Tensor, along: Tensor, down: Tensor, row: float, colum
     return torch.cat(found)[:, -rows:, -columns:]
 
 
-def _load(cells: Tensor, resistance: float) -> float:
+def _load(cells: Tensor, wire: Wire) -> float:
     """Return the largest share of its voltage that a row would lose, if no cell drew less."""
     distances = torch.arange(cells.shape[-1], 0, -1, dtype=cells.dtype, device=cells.device)
-    return resistance * largest(cells.detach().abs() @ distances)
+    return largest(cells.detach().abs() @ (wire.segment * distances + wire.driver))
 
 
 def _solved(
     cells: Tensor,
     along: Tensor,
     down: Tensor,
-    row: float,
-    column: float,
+    row: Wire,
+    column: Wire,
     sizes: tuple[int, int],
     returning: float,
 ) -> Tensor:
@@ -86,7 +94,7 @@ def _solved(
     return into_columns(leaving, voltages).sum(3).flatten(1, 2).mT
 
 
-def _impedances(leaks: Tensor, resistance: float, size: int) -> tuple[Tensor, Tensor]:
+def _impedances(leaks: Tensor, wire: Wire, size: int) -> tuple[Tensor, Tensor]:
     """Solve grounded wires whose stretches, of `size` cells each, leak this much to ground.
 
     Return the voltage that a current at each stretch raises at each other, and the share of its
@@ -97,7 +105,7 @@ def _impedances(leaks: Tensor, resistance: float, size: int) -> tuple[Tensor, Te
     starts = torch.arange(count - 1, -1, -1, dtype=leaks.dtype, device=leaks.device) * size
     # The mean length of wire that two cells share. In one stretch, the nearer one decides.
     shared = starts.minimum(starts[:, None]) + (size + 1) / 2 - eye * (size - 1 / size) / 6
-    ohms = resistance * shared
+    ohms = wire.segment * shared + wire.driver
     found = torch.linalg.inv_ex(eye + ohms * leaks[..., None, :]).inverse @ ohms
     drops = (found @ leaks[..., None])[..., 0]
     return found, drops.masked_fill(drops <= 0, 1)

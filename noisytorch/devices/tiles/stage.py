@@ -20,7 +20,8 @@ class TileStage(NoiseLaw):
     Attributes:
         acts_on: "sums" are the columns' results before the output converter, and `draw.tile` then
             has the inputs and the weights that made them. "inputs" are what drives the rows, after
-            the input converter.
+            the input converter. A draw with `per="chip"` belongs to an output converter, or to a
+            row.
     """
 
     acts_on: ClassVar[str] = SUMS

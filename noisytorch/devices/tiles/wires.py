@@ -2,7 +2,8 @@
 
 With linear cells the circuit is one fixed matrix. Each wire is a ladder, whose voltage at each cell
 follows from the admittance that lies beyond it. By reciprocity, a column passes on the share of a
-cell's current that it would pass on of a voltage. The ladders give the path through one cell.
+cell's current that it would pass on of a voltage. The ladders give the path through one cell. A
+row's driver adds its resistance to the first rung.
 
 Current also sneaks through three cells: into a column, back onto another row, and into a second
 column. That is 2.5% of the output at a loss of 35%, if weights and inputs are positive. A large
@@ -20,7 +21,7 @@ from noisytorch._launcher import (
     kernels_for,
 )
 from noisytorch.devices.tiles.crossbar import Wires
-from noisytorch.devices.tiles.sneak import sneak_currents
+from noisytorch.devices.tiles.sneak import Wire, sneak_currents
 
 DAMPING = 0.7  # Fitted to nodal solves: how the sneak current falls with the cells' mean voltage.
 _SMALL = 48  # Rows or columns.
@@ -31,7 +32,7 @@ _HEAVY = 0.3  # The share of the cells' current that the wires lose.
 def losses(wires: Wires, rows: int, columns: int, floor: float = 0.0) -> tuple[float, float]:
     """Guess the share that rows and columns lose, where an idle device conducts `floor`."""
     load = wires.conductance * (0.15 + floor) / 3
-    return wires.row * columns**2 * load, wires.column * rows**2 * load
+    return (wires.row * columns + 3 * wires.driver) * columns * load, wires.column * rows**2 * load
 
 
 def through_wires(plus: Tensor, minus: Tensor, wires: Wires) -> Tensor:
@@ -40,7 +41,7 @@ def through_wires(plus: Tensor, minus: Tensor, wires: Wires) -> Tensor:
     is_small = min(shape) <= _SMALL and math.prod(losses(wires, *shape)) > _NEGLIGIBLE
     if not is_small:
         weights, loss = estimated(plus, minus, wires)
-        if not (wires.row and wires.column and largest(loss) > _HEAVY):
+        if not (_can_sneak(wires) and largest(loss) > _HEAVY):
             return weights
     cells, along, down = (x.flatten(0, -3) for x in _ladders(plus, minus, wires))
     effective = cells * along * down + sneak_currents(cells, along, down, *_resistances(wires))
@@ -53,7 +54,8 @@ def estimated(plus: Tensor, minus: Tensor, wires: Wires) -> tuple[Tensor, Tensor
     That share is left at 0 if one kind of wire is perfect, since no current can sneak then.
     """
     if kernels := kernels_for(plus, minus):
-        return kernels.solve_wires(plus, minus, *_resistances(wires), DAMPING)
+        row, column = _resistances(wires)
+        return kernels.solve_wires(plus, minus, *row, column.segment, DAMPING)
     return plain_estimate(plus, minus, wires)
 
 
@@ -61,24 +63,29 @@ def plain_estimate(plus: Tensor, minus: Tensor, wires: Wires) -> tuple[Tensor, T
     """Do `estimated` in torch."""
     cells, along, down = _ladders(plus, minus, wires)
     effective, load = cells * along * down, cells.mean((-2, -1), True)
-    if not (wires.row and wires.column):
+    if not _can_sneak(wires):
         return _difference(effective), torch.zeros_like(load[..., 0, 0])
     loss = (load - effective.mean((-2, -1), True)) / load.clamp(min=1e-30)
     middle = load * (along * down).mean((-2, -1), True) ** DAMPING
     return _difference(effective + middle * (1 - along) * (1 - down)), loss[..., 0, 0]
 
 
-def _resistances(wires: Wires) -> tuple[float, float]:
-    """Return those of a row's and a column's segment, in units of a full-scale cell's."""
-    return wires.row * wires.conductance, wires.column * wires.conductance
+def _can_sneak(wires: Wires) -> bool:
+    return bool((wires.row or wires.driver) and wires.column)
+
+
+def _resistances(wires: Wires) -> tuple[Wire, Wire]:
+    """Return those of a row and of a column."""
+    unit = wires.conductance
+    return Wire(wires.row * unit, wires.driver * unit), Wire(wires.column * unit, 0.0)
 
 
 def _ladders(plus: Tensor, minus: Tensor, wires: Wires) -> tuple[Tensor, Tensor, Tensor]:
     """Return both arrays, and the voltage at each cell along its row and down its column."""
     cells = torch.stack([plus, minus]).flip(-1)  # Both kinds of wire now start beyond their end.
     row, column = _resistances(wires)
-    along = _voltages(cells, row, -1) if row else cells.new_ones(())
-    down = _voltages(cells, column, -2) if column else cells.new_ones(())
+    along = _voltages(cells, row, -1) if any(row) else cells.new_ones(())
+    down = _voltages(cells, column, -2) if any(column) else cells.new_ones(())
     return cells, along, down
 
 
@@ -86,11 +93,12 @@ def _difference(effective: Tensor) -> Tensor:
     return (effective[0] - effective[1]).flip(-1)
 
 
-def _voltages(cells: Tensor, resistance: float, dim: int) -> Tensor:
+def _voltages(cells: Tensor, wire: Wire, dim: int) -> Tensor:
     """Return the voltage at each cell of wires along `dim`, for 1 beyond their last cell."""
     admittance, ratios = cells.new_zeros(()), []
-    for leak in cells.unbind(dim):
+    for left, leak in enumerate(cells.unbind(dim), 1 - cells.shape[dim]):
         admittance = admittance + leak
+        resistance = wire.segment if left else wire.segment + wire.driver
         ratios.append(1 / (1 + resistance * admittance))
         admittance = admittance * ratios[-1]
     return torch.stack(ratios[::-1], dim).log().cumsum(dim).exp().flip(dim)

@@ -59,16 +59,19 @@ class TileChoice:
     output_bits: int | None
     light: float = 0.0  # The photons for a full-scale MAC.
     digital: bool = False
+    input_slices: int = 1  # They follow the input's bits, since the drivers stay as they are.
 
     @classmethod
     def of(cls, state: TileState) -> "TileChoice":
         """Read it off a layer's settings."""
         own = state.crossbar
-        return cls(own.copies, own.input_bits, own.output_bits, own.light, state.digital)
+        converters = own.input_bits, own.output_bits
+        return cls(own.copies, *converters, own.light, state.digital, own.input_slices)
 
     def design(self, crossbar: Crossbar) -> Crossbar:
         """Return a design with this choice."""
-        wanted = {name: getattr(self, name) for name in ("copies", "input_bits", "output_bits")}
+        names = "copies", "input_bits", "input_slices", "output_bits"
+        wanted = {name: getattr(self, name) for name in names}
         if crossbar.noise and crossbar.light and self.light not in (0, crossbar.light):
             wanted["noise"] = crossbar.noise.with_light(self.light / crossbar.light)
         return crossbar if wanted.items() <= vars(crossbar).items() else replace(crossbar, **wanted)

@@ -60,7 +60,8 @@ class TileOptions(Options[TileChoice]):
             bits and min(max(bits - _FEWER_BITS, min(bits, 2)), _COARSE)
             for bits in (now.input_bits, now.output_bits)
         )
-        return replace(now, input_bits=inputs, output_bits=outputs)
+        slices = self.crossbar.input_slices_for(inputs)
+        return replace(now, input_bits=inputs, input_slices=slices, output_bits=outputs)
 
     def note_rounding(self, tried: TileChoice, charges: list[Charge]) -> None:
         """Take the loss from rounding from the layer's charges under a choice."""
@@ -129,8 +130,13 @@ class TileOptions(Options[TileChoice]):
             lowest = min(max(tried - _FEWER_BITS, 2), bits)
             highest = max(min(bits + _MORE_BITS, _WIDEST), bits)
             widths[_SIDES.index(side)] = range(lowest, highest + 1)
-        found = itertools.product(copies, *widths, self._lights(1, 7))
-        return [*itertools.starmap(TileChoice, found), replace(self.present, digital=True)]
+        slices = {bits: self.crossbar.input_slices_for(bits) for bits in widths[0]}
+        found = itertools.product(copies, widths[0], widths[1], self._lights(1, 7))
+        choices = [
+            TileChoice(count, inputs, outputs, light, input_slices=slices[inputs])
+            for count, inputs, outputs, light in found
+        ]
+        return [*choices, replace(self.present, digital=True)]
 
 
 def raise_small_losses(layers: list[TileOptions]) -> None:
