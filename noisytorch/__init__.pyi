@@ -13,9 +13,11 @@ from .convert.sites import noise_sites as noise_sites
 from .convert.sites import noiseless as noiseless
 from .convert.sites import set_noise as set_noise
 from .devices.cells.gaussian import WeightNoise as WeightNoise
+from .devices.cells.hermes import HermesPCM as HermesPCM
 from .devices.cells.model import CellModel as CellModel
 from .devices.cells.pcm import PCM as PCM
 from .devices.cells.reram import ReRAM as ReRAM
+from .devices.cells.sonos import SONOS as SONOS
 from .devices.cells.table import CellTable as CellTable
 from .devices.chips import age as age
 from .devices.chips import program as program

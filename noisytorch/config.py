@@ -32,9 +32,11 @@ from noisytorch.convert.wrapper import wrapper_changes, wrappers
 from noisytorch.devices.array import ChipArray
 from noisytorch.devices.boundless import CellArray
 from noisytorch.devices.cells.gaussian import WeightNoise
+from noisytorch.devices.cells.hermes import HermesPCM
 from noisytorch.devices.cells.model import check_cells
 from noisytorch.devices.cells.pcm import PCM
 from noisytorch.devices.cells.reram import ReRAM
+from noisytorch.devices.cells.sonos import SONOS
 from noisytorch.devices.cells.table import CellTable
 from noisytorch.devices.chips import chips_of, redrawing_module
 from noisytorch.devices.ranges.learning import learned_ranges, reuse_parameters
@@ -60,7 +62,8 @@ __all__ = ["load_noise_config", "noise_config"]
 
 FORMAT_VERSION = 3
 # Loading finds a class only once it has been imported.
-_BUILT_IN = (Noise, INL, Mismatch, PhaseNoise, ShotNoise, CellTable, PCM, ReRAM, WeightNoise)
+_LAWS = (Noise, INL, Mismatch, PhaseNoise, ShotNoise)
+_CELLS = (CellTable, HermesPCM, PCM, ReRAM, SONOS, WeightNoise)
 
 
 def noise_config(model: nn.Module) -> dict[str, Data]:

@@ -1,5 +1,6 @@
 """Cells that hold each weight as the difference of two devices."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -14,7 +15,7 @@ from noisytorch.sources.chip import Streams
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class DevicePairs(CellModel):
-    """The base of `PCM` and `ReRAM`, which each say what one device does."""
+    """The base of the published cells, which each say what one device does."""
 
     drift_compensation: bool = False
     scale: float = 1.0
@@ -59,3 +60,11 @@ class DevicePairs(CellModel):
 
     def __repr__(self) -> str:
         return without_defaults(self)
+
+
+def polynomial(terms: Sequence[float], values: Tensor) -> Tensor:
+    """Return terms[0] + terms[1] x + terms[2] x^2 + ..., of two terms or more."""
+    total = terms[-1] * values + terms[-2]
+    for term in reversed(terms[:-2]):
+        total = total * values + term
+    return total

@@ -1,6 +1,7 @@
 """Phase-change memory."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -10,14 +11,49 @@ from noisytorch._launcher import (
     kernels_on,
 )
 from noisytorch.devices.cells.model import CellDraw, Devices, Seconds
-from noisytorch.devices.cells.pairs import DevicePairs
+from noisytorch.devices.cells.pairs import DevicePairs, polynomial
 from noisytorch.sources.chip import Streams
 
 _KINDS = (("programming", "chip"), ("drift", "chip"), ("read", "age"))
 
 
+class PhaseChange(DevicePairs):
+    """The form that models of phase-change memory share. Each says how large the errors are."""
+
+    first_read: float  # Seconds from programming to the read at age 0.
+    read_time: float
+
+    traces_age = True
+
+    def _programming_std(self, target: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _drift_exponent(self, target: Tensor) -> tuple[Tensor, Tensor]:
+        """Return its mean and its std between devices."""
+        raise NotImplementedError
+
+    def _flicker(self, programmed: Tensor) -> Tensor:
+        """Return the relative size of the 1/f noise."""
+        raise NotImplementedError
+
+    def _device(
+        self, target: Tensor, age: float, draw: CellDraw, side: int
+    ) -> tuple[Tensor, Tensor]:
+        spread = self.scale * self._programming_std(target)
+        programmed = drifted = (target + spread * draw("programming", side)).clamp(min=0)
+        time = age + self.first_read
+        if isinstance(age, Tensor) or age:
+            mean, std = self._drift_exponent(target)
+            exponent = (mean + std * draw("drift", side)).abs()
+            drifted = programmed * (exponent * (-self.scale * _log(time / self.first_read))).exp()
+        bandwidth = _log((time + self.read_time) / (2 * self.read_time)) ** 0.5
+        flicker = self._flicker(programmed) * (self.scale * bandwidth)
+        now = drifted * (1 + flicker * draw("read", side, per="age"))
+        return programmed, now.clamp(min=0)
+
+
 @dataclass(frozen=True, kw_only=True, repr=False)
-class PCM(DevicePairs):
+class PCM(PhaseChange):
     """Phase-change memory: each weight is a pair of devices, of which one is programmed to zero.
 
     The model is that of Nandakumar et al., "Phase-change memory models for deep learning training
@@ -50,8 +86,6 @@ class PCM(DevicePairs):
     first_read: float = 20.0
     read_time: float = 250e-9
 
-    traces_age = True
-
     def __post_init__(self) -> None:
         super().__post_init__()
         own, counts = vars(self), {"programming": 3, "drift_mean": 4, "drift_std": 4}
@@ -64,27 +98,17 @@ class PCM(DevicePairs):
         if self.read_time > self.first_read:
             raise ValueError("read_time must be at most first_read. Both are in seconds.")
 
-    def _device(
-        self, target: Tensor, age: float, draw: CellDraw, side: int
-    ) -> tuple[Tensor, Tensor]:
-        a, b, c = self.programming
-        spread = (a + target * (b + c * target)) * (self.scale / self.full_conductance)
-        programmed = drifted = (target + spread * draw("programming", side)).clamp(min=0)
-        time = age + self.first_read
-        if isinstance(age, Tensor) or age:
-            level = target.clamp(min=1e-7).log()
-            mean, std = (
-                (slope * level + at_top).clamp(low, high)
-                for slope, at_top, low, high in (self.drift_mean, self.drift_std)
-            )
-            exponent = (mean + std * draw("drift", side)).abs()
-            drifted = programmed * (exponent * (-self.scale * _log(time / self.first_read))).exp()
-        size, power, cap = self.flicker, self.flicker_power, self.most_flicker
+    def _programming_std(self, target: Tensor) -> Tensor:
+        return polynomial(self.programming, target) / self.full_conductance
+
+    def _drift_exponent(self, target: Tensor) -> tuple[Tensor, Tensor]:
+        level = target.clamp(min=1e-7).log()
+        return bounded_line(self.drift_mean, level), bounded_line(self.drift_std, level)
+
+    def _flicker(self, programmed: Tensor) -> Tensor:
         # The published cap binds long before its floor of 1e-3 on the power does.
-        flicker = (size * programmed.clamp(min=1e-3).pow(-power)).clamp(max=cap)
-        bandwidth = _log((time + self.read_time) / (2 * self.read_time)) ** 0.5
-        now = drifted * (1 + flicker * (self.scale * bandwidth) * draw("read", side, per="age"))
-        return programmed, now.clamp(min=0)
+        power = programmed.clamp(min=1e-3).pow(-self.flicker_power)
+        return (self.flicker * power).clamp(max=self.most_flicker)
 
     def fused_devices(self, weight: Tensor, age: float, streams: Streams) -> Devices:
         time = age + self.first_read
@@ -99,6 +123,12 @@ class PCM(DevicePairs):
         keys = [[streams(kind, side, per) for kind, per in _KINDS] for side in (0, 1)]
         now, programmed = kernels_on(weight).store_pcm(weight, constants, keys)
         return Devices(now.unbind(), programmed.unbind())
+
+
+def bounded_line(line: Sequence[float], values: Tensor) -> Tensor:
+    """Return a x + b within two bounds, for a line that is given as (a, b, low, high)."""
+    slope, at_zero, low, high = line
+    return (slope * values + at_zero).clamp(low, high)
 
 
 def _log(value: Seconds) -> Seconds:

@@ -4,6 +4,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 
 from noisytorch._checks import check_bits, check_count, check_level
 from noisytorch._display import without_defaults
+from noisytorch.devices.cells.hermes import HermesPCM
 from noisytorch.devices.cells.model import CellModel, check_cells, check_siemens
 from noisytorch.devices.cells.pcm import PCM
 from noisytorch.devices.tiles.laws import PlacedLaw, placed_laws
@@ -178,6 +179,58 @@ class Crossbar:
             read_noise=0.0175,
             input_scaling="fixed",
             wires=Wires(row=0.0, column=0.35, conductance=span or 5e-6),
+        )
+        return replace(tile, **changes)  # type: ignore[arg-type]
+
+    @classmethod
+    def hermes(cls, devices: int = 1, **changes: object) -> "Crossbar":
+        """Return a core of IBM's HERMES chip, with any changes to its settings.
+
+        From Le Gallo et al., "A 64-core mixed-signal in-memory compute chip based on phase-change
+        memory for deep neural network inference", come the 256 x 256 cells, the inputs and outputs
+        of 8 bits, a converter for each column, and the drift compensation. Like that paper's own
+        model, it has the cells' errors and rounding, and no others.
+
+        Three things are our own choice. The chip has counters of 12 bits, whose result it rounds
+        to 8, and we round once. Both ranges are calibrated. Each column is scaled to its own
+        largest weight, where the paper scales a whole core.
+
+        Args:
+            devices: How many devices of a sign hold a weight together: 1 or 2.
+            changes: Any fields of `Crossbar`.
+        """
+        cells = HermesPCM(devices_per_sign=devices, drift_compensation=True)
+        tile = cls(cells, rows=256, columns=256, input_bits=8, output_bits=8, input_scaling="fixed")
+        return replace(tile, **changes)  # type: ignore[arg-type]
+
+    @classmethod
+    def sram(cls, input_bits: int = 8, weight_bits: int = 8, **changes: object) -> "Crossbar":
+        """Return an array of SRAM that sums charge on capacitors, with any changes to its settings.
+
+        From Jia et al., "A microprocessor implemented in 65nm CMOS with configurable and
+        bit-scalable accelerator for programmable in-memory computing", come the 2,304 rows and 256
+        columns, one bit in each cell, inputs that are applied bit by bit, and a converter of 8 bits
+        for each column. That chip's measured errors match those of rounding, so there is no noise.
+
+        Three things are our own choice. Numbers are a sign and a magnitude, where the chip has
+        two's complement, so the sign takes no cell and no read. Each bit of the weights lies on a
+        tile of its own. The converter's range is calibrated, where the chip's spans all active
+        rows: for a full array, `output_range=1152` gives its coarser step of 9 cells.
+
+        Args:
+            input_bits: With the sign. The chip takes up to 8, and ran its networks with 1 and 4.
+            weight_bits: The same.
+            changes: Any fields of `Crossbar`.
+        """
+        tile = cls(
+            rows=2304,
+            columns=256,
+            input_bits=input_bits,
+            input_slices=max(check_count("input_bits", input_bits, 1) - 1, 1),
+            weight_bits=weight_bits,
+            slices=max(check_count("weight_bits", weight_bits, 1) - 1, 1),
+            output_bits=8,
+            input_scaling="fixed",
         )
         return replace(tile, **changes)  # type: ignore[arg-type]
 
