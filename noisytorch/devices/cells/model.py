@@ -209,7 +209,7 @@ class CellModel(ErrorModel):
     @functools.cached_property
     def may_distort(self) -> bool:
         """Whether the cells may have an error at an age of 0, with all draws at zero."""
-        draws, formula = self._probed(weight := torch.cat([-probe_values(), probe_values()]))
+        draws, formula = self._probed(weight := _both_signs())
         return not (self.is_elementwise and torch.allclose(formula(draws), weight, atol=1e-6))
 
     def _formula(self, weight: Tensor, peak: Tensor, age: Seconds) -> _Formula:
@@ -221,10 +221,15 @@ class CellModel(ErrorModel):
 
     @functools.cached_property
     def _rules(self) -> dict[_Key, Rule]:
-        draws, formula = self._probed(probe_values())
+        draws, formula = self._probed(_both_signs())
         formula(draws)
         reads = [key for key in draws.made if key[2] == "read"]
         return {key: cheapest_rule(functools.partial(draws.varied, formula, key)) for key in reads}
+
+
+def _both_signs() -> Tensor:
+    """Return weights to try a formula on, which use both devices of a pair."""
+    return torch.cat([-probe_values(), probe_values()])
 
 
 @dataclass(frozen=True)

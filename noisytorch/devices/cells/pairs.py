@@ -15,7 +15,7 @@ from noisytorch.sources.chip import Streams
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class DevicePairs(CellModel):
-    """The base of the published cells, which each say what one device does."""
+    """The base of the phase-change cells and `ReRAM`, which each say what one device does."""
 
     drift_compensation: bool = False
     scale: float = 1.0

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from noisytorch._checks import check_positive
-from noisytorch._display import duration
-from noisytorch.devices.cells.model import CellDraw
-from noisytorch.devices.cells.pairs import DevicePairs, polynomial
+from noisytorch._checks import check_flag, check_positive
+from noisytorch._display import duration, without_defaults
+from noisytorch.devices.cells.model import CellDraw, CellModel
+from noisytorch.devices.cells.pairs import polynomial
 from noisytorch.noise.error_model import safe_root
 
 _DAY, _MOST_CURRENT, _READ_VOLTAGE = 86_400.0, 1750.0, 0.1
@@ -30,7 +30,7 @@ _READ = 12.58037, 215.36557  # The same a and b, for the noise of each read.
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class SONOS(DevicePairs):
+class SONOS(CellModel):
     """SONOS flash memory: each weight is a pair of transistors, of which one is switched off.
 
     The model is that of CrossSim 3.2, which its authors fitted to measured 40 nm cells below their
@@ -44,16 +44,18 @@ class SONOS(DevicePairs):
 
     Attributes:
         drift_compensation: As for `PCM`.
-        scale: Multiplies every error.
         full_current: Nanoamperes through a cell that holds the largest weight, at 0.1 V. The
             default is the 16 microsiemens that CrossSim suggests, and the most is 1,750.
     """
 
+    drift_compensation: bool = False
     full_current: float = 1600.0
 
+    is_elementwise = True
+
     def __post_init__(self) -> None:
-        super().__post_init__()
         own = vars(self)
+        own["drift_compensation"] = check_flag("drift_compensation", self.drift_compensation)
         own["full_current"] = check_positive("full_current", self.full_current)
         if not 1 <= self.full_current <= _MOST_CURRENT:
             raise ValueError(
@@ -62,21 +64,21 @@ class SONOS(DevicePairs):
             )
         own["span_siemens"] = self.full_current * 1e-9 / _READ_VOLTAGE
 
-    def _device(
-        self, target: Tensor, age: float, draw: CellDraw, side: int
-    ) -> tuple[Tensor, Tensor]:
-        aim = self.full_current * target
+    def apply(self, weight: Tensor, age: float, draw: CellDraw) -> Tensor:
+        aim = self.full_current * weight.abs()  # The transistor that is off has no errors.
         std = _saturating(aim, *_on_day(0)[:2])
-        error = std * draw("programming", side)
-        programmed = now = (aim + self.scale * error).clamp(min=0)
+        current = aim.addcmul(std, draw("programming"))
         if age:
             size, knee, *terms = _on_day(age / _DAY)
             shift = polynomial((0.0, *terms), safe_root(aim / 1000))
             gained = safe_root(_saturating(aim + shift, size, knee).square() - std.square())
-            error = error + shift + gained * draw("retention", side)
-            now = (aim + self.scale * error).clamp(min=0)
-        now = now + self.scale * _saturating(now, *_READ) * draw("read", side, per="read")
-        return programmed / self.full_current, now / self.full_current
+            current = (current + shift).addcmul(gained, draw("retention"))
+        current = current.clamp(min=0)
+        current = current.addcmul(_saturating(current, *_READ), draw("read", per="read"))
+        return current * weight.sign() / self.full_current
+
+    def __repr__(self) -> str:
+        return without_defaults(self)
 
 
 def _on_day(day: float) -> list[float]:
