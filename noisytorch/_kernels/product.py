@@ -150,16 +150,19 @@ def _multiply(
     is_wide: bool,
 ) -> None:
     rows, depth, width = len(left), panels.shape[1], out.shape[1]
+    # Two or three rows that are left over cost less as the last four, of which some are done twice.
+    in_fours = rows if rows > 4 and rows % 4 > 1 else rows - rows % 4
     for panel in range(first, stop):
         start = panel * depth * PANEL
-        for r in range(0, rows - 3, 4):
+        for top in range(0, in_fours, 4):
+            r = min(top, rows - 4)
             if is_wide:
                 _four_rows(out, r * width + panel * PANEL, left, r, panels, start, rectify)
             else:
                 _four_rows_in_strips(
                     out, r * width + panel * PANEL, left, r, panels, start, rectify
                 )
-        for r in range(rows - rows % 4, rows):
+        for r in range(in_fours, rows):
             a = (zeros(out), zeros(out), zeros(out), zeros(out))
             for k in range(depth):
                 weights = _load_row(panels, start + k * PANEL, rectify)

@@ -1,21 +1,20 @@
 """A read of tiles, from the input's scaling to the digital sum.
 
 `devices.tiles.reading.read_tiles` is the plain torch form. Both number the tiles' outputs in the
-order (band, tile, input vector, column). The law takes streams 0 and 1, and read noise stream 2.
+order (band, tile, input vector, input slice, column). The law takes streams 0 and 1, and read noise
+stream 2.
 """
 
 import numpy as np
 from numpy import float32, uint64
 
+from noisytorch._kernels.converters import bend, slice_inputs
 from noisytorch._kernels.jit import Arrays, Real, inline, kernel
 from noisytorch._kernels.memory import peak, vector_at
 from noisytorch._kernels.noise import noise_span
 from noisytorch._kernels.product import PANEL, multiply, multiply_magnitudes
 from noisytorch._kernels.random import fill_normals
 from noisytorch._kernels.side_paths import add_products, take_out
-
-ROWS = 64  # Input vectors that are worked on together.
-
 
 # Each short loop is a function of its own, on whole vectors, since only then does it vectorise.
 
@@ -39,6 +38,15 @@ def _scale(out: np.ndarray, values: np.ndarray, factor: Real) -> None:
 def _add_product(out: np.ndarray, first: np.ndarray, second: np.ndarray, factor: Real) -> None:
     for i in range(len(out)):
         out[i] += first[i] * second[i] * factor
+
+
+@kernel
+def _take_offsets(out: np.ndarray, offsets: np.ndarray, inputs: np.ndarray, factor: Real) -> None:
+    total = float32(0)
+    for i in range(len(inputs)):
+        total += inputs[i]
+    for i in range(len(out)):
+        out[i] -= offsets[i] * (total * factor)
 
 
 @kernel
@@ -70,18 +78,18 @@ def _add_read_noise(
 
 
 @kernel
+def _stop_where_clipped(slopes: np.ndarray, values: np.ndarray, limit: Real) -> None:
+    for i in range(len(slopes)):
+        slopes[i] = float32(0) if abs(values[i]) > limit else slopes[i]
+
+
+@kernel
 def _trace(
-    passes: np.ndarray,
-    error: np.ndarray,
-    results: np.ndarray,
-    sums: np.ndarray,
-    size: Real,
-    limit: Real,
+    error: np.ndarray, slopes: np.ndarray, results: np.ndarray, sums: np.ndarray, size: Real
 ) -> None:
     """`error` comes in as the sums with their read noise, which does not grow with the range."""
-    for i in range(len(passes)):
-        passes[i] = float32(1) if abs(results[i]) < limit else float32(0)
-        error[i] = (results[i] - passes[i] * (error[i] - sums[i])) * size
+    for i in range(len(error)):
+        error[i] = (results[i] - slopes[i] * (error[i] - sums[i])) * size
 
 
 @kernel
@@ -198,8 +206,17 @@ def _products(
 
 
 @inline
-def _drive(driven: np.ndarray, power: np.ndarray, levels: np.ndarray) -> None:
-    convert(driven.reshape(-1), float32(1), levels[0], levels[1])
+def _drive(
+    driven: np.ndarray,
+    power: np.ndarray,
+    scaled: np.ndarray,
+    widths: np.ndarray,
+    levels: np.ndarray,
+) -> None:
+    """With a single slice, `scaled` is `driven` itself."""
+    convert(scaled.reshape(-1), float32(1), levels[0], levels[1])
+    if len(widths) > 1:
+        slice_inputs(driven, scaled, widths)
     if levels[6]:
         _square(power.reshape(-1), driven.reshape(-1))
 
@@ -258,6 +275,7 @@ def read_rows(
     stop: int,
     addresses: tuple[int, ...],
     count: int,
+    together: int,
     parts: int,
     key: int,
     pixels: np.ndarray,
@@ -267,7 +285,9 @@ def read_rows(
     law: np.ndarray,
     cells: np.ndarray,
     variances: np.ndarray,
+    curves: np.ndarray,
     scales: np.ndarray,
+    offsets: np.ndarray,
     ranges: np.ndarray,
     own_bias: np.ndarray,
     centre: np.ndarray,
@@ -275,19 +295,23 @@ def read_rows(
     directions: np.ndarray,
     side_weights: np.ndarray,
 ) -> int:
-    """Do jobs `start` to `stop`. A job is `ROWS` of the input vectors, on one part of the outputs.
+    """Do jobs `start` to `stop`. A job is `together` input vectors, on one part of the outputs.
 
     `addresses` are those of the result, the signal, the bias, the trace and the stages, or 0. With
     `places`, the vectors are patches of `pixels`. The trace has two values for each output of each
-    tile: whether it passes a gradient, and the part of it that grows with the input's range. The
-    stages are what read noise, the law, clipping and rounding add to the result.
+    tile: its slope against the sum, and the part of it that grows with the input's range. The
+    stages are what read noise, the laws, clipping and rounding add to the result.
 
-    `sizes` is the grid, the size of a rotated block and the most halvings. `levels` is the step
-    and origin of the input and output converters, the output's range, the range of an all-zero
-    input, the read noise, and a factor on a second read's range. `law` is as in `noise_span`.
+    `sizes` is the grid, the size of a rotated block, the most halvings, the number of curves that
+    come before the law, and the bits of each input slice. `levels` is the step and origin of the
+    input and output converters, the output's range, the range of an all-zero input, the read noise,
+    a factor on a second read's range, and the worth of each input slice. `law` is as in
+    `noise_span`. `curves` are as in `bend`, and are shaped (curves, tiles, 4, columns).
     """
-    groups, outputs, inputs, down, rows, across, columns, depth, block, halvings = sizes
-    panels, most, length = -(-columns // PANEL), min(ROWS, count), groups * inputs
+    groups, outputs, inputs, down, rows, across, columns, depth, block, halvings, early = sizes[:11]
+    widths, worths, slices = sizes[11:], levels[8:], len(sizes) - 11
+    panels, length, vectors = -(-columns // PANEL), groups * inputs, min(together, count)
+    most = vectors * slices  # Reads.
     out = vector_at(addresses[0], count * groups * outputs, float32)
     bias = vector_at(addresses[2], groups * outputs if addresses[2] else 0, float32)
     trace = vector_at(addresses[3], (2, len(scales) * count if addresses[3] else 0), float32)
@@ -297,9 +321,9 @@ def read_rows(
         np.empty((3, 2 * most, rows), float32),
         np.empty((2, 2 * most, panels * PANEL), float32),
         np.zeros((4, most * columns + 32), float32),
-        np.empty(most * length if len(places) else 0, float32),
-        np.empty(most * length if rank else 0, float32),
-        np.empty((most, groups, rank), float32),
+        np.empty(vectors * length if len(places) else 0, float32),
+        np.empty(vectors * length if rank else 0, float32),
+        np.empty((vectors, groups, rank), float32),
     )
     on_rows, on_columns, flat = _borrowed(owned[0]), _borrowed(owned[1]), _borrowed(owned[2])
     exact, driven, power, sums, spreads = (
@@ -310,11 +334,14 @@ def read_rows(
         on_columns[1],
     )
     size, shrunk, place = np.empty(most, float32), np.empty(most, float32), np.empty(most, np.int64)
-    scales, own_bias = _borrowed(scales), _borrowed(own_bias)
+    vector = np.arange(most) // slices  # That of each read.
+    scales, offsets, own_bias = _borrowed(scales), _borrowed(offsets), _borrowed(own_bias)
+    scaled = driven if slices == 1 else exact[most:]
     shrink, limit, level, nearly = float32(block**-0.5), levels[4], levels[6], levels[7]
     for job in range(start, stop):
-        top, part = job // parts * ROWS, job % parts
-        number = min(ROWS, count - top)
+        top, part = job // parts * together, job % parts
+        number = min(together, count - top)
+        reads = number * slices
         signal = vector_at(addresses[1] + 4 * top * length, number * length, float32)
         if len(places):
             signal = _borrowed(owned[3])
@@ -330,8 +357,8 @@ def read_rows(
             _gather(exact[:number], signal, length, first, real, shift, factor[first:], block)
             for r in range(number):
                 size[r] = ranges[band] if len(ranges) else (peak(exact[r]) * shrink or levels[5])
-                _scale(driven[r], exact[r], shrink / size[r])
-            _drive(driven[:number], power[:number], levels)
+                _scale(scaled[r], exact[r], shrink / size[r])
+            _drive(driven[:reads], power[:reads], scaled[:number], widths, levels)
             for k in range(across * part // parts, across * (part + 1) // parts):
                 left, used = group * outputs + k * columns, min(columns, outputs - k * columns)
                 totals, stride = out[top * groups * outputs + left :], groups * outputs
@@ -343,51 +370,56 @@ def read_rows(
                 for tile in range(band * depth * across + k, (band + 1) * depth * across, across):
                     own, end = slice(tile * panels, (tile + 1) * panels), most
                     held = cells[own], variances[own], level != 0
-                    _products(sums, spreads, driven[:number], power[:number], held)
-                    for r in range(number):
-                        place[r], shrunk[r] = r, size[r]
+                    _products(sums, spreads, driven[:reads], power[:reads], held)
+                    for r in range(reads):
+                        place[r], shrunk[r] = r, size[vector[r]] * worths[r - vector[r] * slices]
                         excess = peak(sums[r][:columns]) / limit if halvings else 0
                         if excess > 1:
                             shrunk[r] *= 2 ** min(np.ceil(np.log2(excess)), halvings) * nearly
                             _scale(driven[end], exact[r], shrink / shrunk[r])
                             place[r], end = end, end + 1
                     if end > most:
-                        _drive(driven[most:end], power[most:end], levels)
+                        _drive(driven[most:end], power[most:end], driven[most:end], widths, levels)
                         _products(
                             sums[most:], spreads[most:], driven[most:end], power[most:end], held
                         )
-                    index = (tile * count + top) * columns
+                    index = (tile * count + top) * slices * columns
                     lead = index % 4  # Draws come in fours.
-                    padded, draws = flat[0][: lead + number * columns], flat[1]
-                    results, passes, errors = padded[lead:], trace[0][index:], trace[1][index:]
+                    padded, draws = flat[0][: lead + reads * columns], flat[1]
+                    results, slopes, errors = padded[lead:], trace[0][index:], trace[1][index:]
                     if level:
                         fill_normals(draws[: (len(padded) + 15) // 16 * 16], key, 2, index - lead)
                     _with_read_noise(
-                        results, draws[lead:], sums, spreads, place[:number], columns, level
+                        results, draws[lead:], sums, spreads, place[:reads], columns, level
                     )
                     kept = len(results) if addresses[4] else 0
                     _scale(errors[: len(results)], results, float32(1))
                     _scale(flat[2][:kept], results, float32(1))
+                    slopes[: len(results)] = 1
+                    for step in range(early):
+                        bend(results, slopes, curves[step, tile], limit)
                     if len(law):
                         noise_span(padded, padded, padded[:0], index - lead, columns, law, key)
+                    for step in range(early, len(curves)):
+                        bend(results, slopes, curves[step, tile], limit)
                     _scale(flat[3][:kept], results, float32(1))
+                    _stop_where_clipped(slopes[: len(results)], results, limit)
                     convert(results, limit, levels[2], levels[3])
-                    for r in range(number):
+                    for r in range(reads):
                         at, gains = r * columns, scales[tile * columns :]
-                        _add_product(totals[r * stride :][:used], results[at:], gains, shrunk[r])
-                        _trace(
-                            passes[at : at + columns],
-                            errors[at:],
-                            results[at:],
-                            sums[place[r]],
-                            shrunk[r],
-                            limit * nearly,
-                        )
+                        total = totals[vector[r] * stride :][:used]
+                        _add_product(total, results[at:], gains, shrunk[r])
+                        if len(offsets):
+                            _take_offsets(
+                                total, offsets[tile * columns :], driven[place[r]], shrunk[r]
+                            )
+                        own_errors = errors[at : at + columns]
+                        _trace(own_errors, slopes[at:], results[at:], sums[place[r]], shrunk[r])
                         if kept:
                             steps = sums[place[r]], flat[2][at:], flat[3][at:], results[at:]
                             _add_stages(
                                 stages,
-                                (top + r) * stride + left,
+                                (top + vector[r]) * stride + left,
                                 used,
                                 steps,
                                 gains,

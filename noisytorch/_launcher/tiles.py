@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from noisytorch._kernels.threads import run_split
-from noisytorch._kernels.tiles import ROWS, pack, read_rows
+from noisytorch._kernels.tiles import pack, read_rows
 
+_READS = 64  # That are worked on together. The product is fastest on multiples of 4.
+_NO_CURVES = np.empty((0, 0, 0, 0), np.float32)
 _NO_VECTOR, _NO_PANELS = np.empty(0, np.float32), np.empty((0, 0, 0), np.float32)
 _NO_LAW, _NO_PATCHES = np.empty(0, np.float64), (_NO_PANELS, np.empty((0, 0), np.int64))
 
@@ -19,8 +21,10 @@ class PackedTiles:
     Args:
         cells: Shaped (bands, tiles, rows, columns).
         variances: Those of the cells' read noise, in the same shape.
-        vectors: The scales, the input ranges, the bias, the mapping's centre, factor and
-            directions, and the side weights.
+        curves: Shaped (curves, bands, tiles, 4, columns).
+        widths: The bits of each input slice, which follow `sizes`.
+        vectors: The scales, the offsets, the input ranges, the bias, the mapping's centre, factor
+            and directions, and the side weights.
     """
 
     def __init__(
@@ -30,16 +34,20 @@ class PackedTiles:
         law: Tensor | None,
         cells: Tensor,
         variances: Tensor | None,
+        curves: Tensor | None,
+        widths: Sequence[int],
         vectors: Sequence[Tensor | None],
     ) -> None:
         groups, outputs, _, _, _, self._across, *_ = sizes
-        self._width, self._cell_count = groups * outputs, cells.numel()
+        self._width, self._products = groups * outputs, cells.numel() * len(widths)
+        self._together = 4 * -(-_READS // (4 * len(widths)))
         self._arrays = (
-            np.array(sizes),
+            np.array([*sizes, *widths]),
             np.array(levels, np.float32),
             _NO_LAW if law is None else law.numpy(),
             _panels(cells),
             _NO_PANELS if variances is None else _panels(variances),
+            _NO_CURVES if curves is None else curves.flatten(1, 2).contiguous().numpy(),
             *(_NO_VECTOR if v is None else v.detach().numpy().ravel() for v in vectors),
         )
 
@@ -63,7 +71,7 @@ class PackedTiles:
             pixels = signal.detach().view(-1, *signal.shape[-2:])
             patches = pixels.numpy(), places.view(-1, places.shape[-1]).numpy()
         out, count = signal.new_empty((*rows, self._width)), rows.numel()
-        blocks, work = -(-count // ROWS), (count + 4) * self._cell_count // 32
+        blocks, work = -(-count // self._together), (count + 4) * self._products // 32
         parts = 1 if blocks > 8 or work < 400_000 else min(self._across, torch.get_num_threads())
         addresses = (
             out.data_ptr(),
@@ -72,7 +80,7 @@ class PackedTiles:
             0 if trace is None else trace.data_ptr(),
             0 if stages is None else stages.data_ptr(),
         )
-        arguments = addresses, count, parts, key.item(), *patches, *self._arrays
+        arguments = addresses, count, self._together, parts, key.item(), *patches, *self._arrays
         run_split(read_rows, blocks * parts, work, *arguments)
         return out
 

@@ -158,7 +158,8 @@ class NoiseLaw(ErrorModel):
 
     _SHORT_CUTS = (
         *("scaled", "is_zero", "needs_full_scale", "gaussian_levels", "spreads"),
-        *("asks", "neuron_values", "is_affine", "typical", "light", "with_light"),
+        *("asks", "neuron_values", "is_affine", "is_fixed_curve", "typical"),
+        *("light", "with_light"),
         "light_within",
     )
 
@@ -201,6 +202,14 @@ class NoiseLaw(ErrorModel):
     @property
     def is_affine(self) -> bool:
         """Whether, given its draws, the law is known to be a gain and an offset."""
+        return False
+
+    @property
+    def is_fixed_curve(self) -> bool:
+        """Whether it is known to be a gain, an offset and a curve like `INL`'s, all of the chip.
+
+        The fused read of a tile then serves it.
+        """
         return False
 
     @property

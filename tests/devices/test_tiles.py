@@ -19,6 +19,8 @@ from tests.models import ALL_FOUR
 from tests.own_physics import Flicker, Leaky, Restless, Speckle
 from tests.statistics import assert_mean, assert_std
 
+CONVERTERS = nt.INL(0.05) + nt.Noise(additive=0.04) + nt.Mismatch(gain=0.1, offset=0.1)
+
 
 def linear(inputs, outputs, bias=True):
     layer = nn.Linear(inputs, outputs, bias).eval()
@@ -122,6 +124,11 @@ def test_an_ideal_crossbar_is_the_clean_layer(sizes, copies, is_preconditioned):
         {"noise": nt.Noise(correlated_additive=0.1, correlated_multiplicative=0.2)},
         {"read_noise": 0.1, "output_range": 0.5, "input_bits": 12, "copies": 2},
         {"cells": Restless(0.1), "weight_bits": 5, "slices": 2},
+        {"noise": CONVERTERS, "columns_per_adc": 3, "output_range": 1.5, "input_bits": 12},
+        {"noise": nt.Mismatch(gain=0.1, offset=0.1), "output_range": 1e6, "copies": 2},
+        {"noise": nt.Mismatch(gain=0.1) + ALL_FOUR, "signs": "offset"},
+        {"read_noise": 0.1, "signs": "offset", "output_range": 0.5, "input_bits": 12},
+        {"noise": ALL_FOUR + nt.INL(0.1), "read_noise": 0.1, "input_bits": 6, "input_slices": 3},
     ],
 )
 def test_the_kernel_is_the_plain_form_for_a_seed(settings):
@@ -137,17 +144,15 @@ def test_the_kernel_is_the_plain_form_for_a_seed(settings):
     assert ((found[0] - found[1]).abs() > 1e-3).float().mean() < 0.002
 
 
+@pytest.mark.parametrize("changes", [{}, {"noise": CONVERTERS}, {"output_bits": 3}])
 @pytest.mark.parametrize("again", [False, True])
 @pytest.mark.parametrize("is_preconditioned", [False, True])
 @pytest.mark.parametrize("scaling", ["fixed", "sample"])
-def test_the_fused_gradient_is_that_of_the_plain_form(scaling, is_preconditioned, again):
+def test_the_fused_gradient_is_that_of_the_plain_form(scaling, is_preconditioned, again, changes):
     layer, x = nn.Conv1d(46, 22, 1, groups=2).eval(), torch.randn(7, 46, 3, requires_grad=True)
     limit = 2 if scaling == "fixed" else 50
-    nt.deploy(
-        layer,
-        nt.Crossbar.standard(rows=8, columns=4, input_scaling=scaling, output_range=limit),
-        x / 2,
-    )
+    design = {"rows": 8, "columns": 4, "input_scaling": scaling, "output_range": limit}
+    nt.deploy(layer, nt.Crossbar.standard(**design, **changes), x / 2)
     layer = nt.precondition(layer, x / 2) if is_preconditioned else layer
     cotangent, found = torch.randn(7, 22, 3), []
     for form in (contextlib.nullcontext(), in_plain_form()):
@@ -160,6 +165,17 @@ def test_the_fused_gradient_is_that_of_the_plain_form(scaling, is_preconditioned
             )
     torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
     assert is_preconditioned or (found[0][0] == 0).any() == (scaling == "fixed")
+
+
+def test_the_fused_gradient_of_an_input_range_passes_the_converters_curves():
+    layer, x = linear(20, 9).requires_grad_(False), torch.randn(30, 20)
+    nt.deploy(layer, nt.Crossbar.standard(rows=8, noise=CONVERTERS, output_range=2), x / 2)
+    cotangent, found, ranges = torch.randn(30, 9), [], nt.range_parameters(layer)
+    for form in (contextlib.nullcontext(), in_plain_form()):
+        with form:
+            torch.manual_seed(1)
+            found.append(torch.autograd.grad(layer(x), ranges, cotangent))
+    torch.testing.assert_close(*found, atol=1e-3, rtol=1e-4)
 
 
 @pytest.mark.parametrize("copies", [1, 4])

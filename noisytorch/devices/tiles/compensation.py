@@ -87,7 +87,7 @@ def _signs(rows: int, like: Tensor) -> Tensor:
 def _additive_level(tiles: Tiles) -> float | None:
     """Return the std of the tile's law, if that is nothing but additive Gaussian noise."""
     levels = tiles.crossbar.gaussian_levels(tiles.output_range)
-    return levels[0] if levels and not any(levels[1:]) else None
+    return levels[0] if levels and not any(levels[1:]) and not tiles.fixed[SUMS] else None
 
 
 def _fused(

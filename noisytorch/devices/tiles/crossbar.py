@@ -251,10 +251,11 @@ class Crossbar:
         return self._laws  # type: ignore[attr-defined]
 
     def gaussian_levels(self, output_range: float | None) -> tuple[float, ...] | None:
-        """Return the four levels of the law if it has the form of `Noise`, with no other stage."""
-        if len(laws := self.laws) > 1 or any(placed.place != SUMS for placed in laws):
+        """Return the four levels of `Noise`, if only that and fixed curves act, all on the sums."""
+        fresh = [placed.law for placed in self.laws if not placed.law.is_fixed_curve]
+        if len(fresh) > 1 or any(placed.place != SUMS for placed in self.laws):
             return None
-        return laws[0].law.gaussian_levels(output_range) if laws else (0.0,) * 4
+        return fresh[0].gaussian_levels(output_range) if fresh else (0.0,) * 4
 
     @property
     def is_noisy(self) -> bool:

@@ -3,22 +3,27 @@
 import functools
 import math
 
+import torch
 from torch import Tensor
 
 from noisytorch._launcher import (
     kernels_on,
 )
 from noisytorch.devices.tiles.held import TINY, Tiles
-from noisytorch.devices.tiles.reading import NEARLY
+from noisytorch.devices.tiles.laws import with_fixed
+from noisytorch.devices.tiles.reading import NEARLY, laws_on
+from noisytorch.devices.tiles.slices import slice_worths
+from noisytorch.devices.tiles.stage import SUMS
 from noisytorch.noise.draws import draw_key
 from noisytorch.noise.signal_range import Range
+from noisytorch.noise.stage import Context, new_normals
 from noisytorch.sources.site.fused import gaussian_response
+
+_PLACES = (-1.0, 0.0, 0.5, 1.0)  # In a converter's range. Four fix its curve.
 
 
 def fits_kernel(tiles: Tiles) -> bool:
-    """Whether the kernel has the law of these tiles, which must be on a device with kernels."""
-    if tiles.offsets is not None or len(tiles.crossbar.input_slice_bits) > 1:
-        return False
+    """Whether the kernel has the laws of these tiles, which must be on a device with kernels."""
     if tiles.packed is None and (noise := tiles.crossbar.gaussian_levels(tiles.output_range)):
         _pack(tiles, noise)
     return tiles.packed is not None
@@ -52,14 +57,37 @@ def _pack(tiles: Tiles, noise: tuple[float, ...]) -> None:
     converters = _converters(crossbar.input_bits, crossbar.output_bits, limit)
     centre, factor = (mapping.centre, mapping.factor) if mapping else (None, None)
     side_path = mapping.directions if mapping else None, tiles.side_weights
+    widths, is_curve = crossbar.input_slice_bits, [p.law.is_fixed_curve for p in crossbar.laws]
+    early = [*is_curve, False].index(False)
     tiles.packed = kernels_on(tiles.values).pack_tiles(
-        sizes=(*grid, mapping.block(grid) if mapping else 1, halvings),
-        levels=(*converters, TINY, read_noise, NEARLY),
+        sizes=(*grid, mapping.block(grid) if mapping else 1, halvings, early),
+        levels=(*converters, TINY, read_noise, NEARLY, *slice_worths(widths)),
         law=gaussian_response(noise).kernel_levels if any(noise) else None,
         cells=tiles.values,
         variances=variances,
-        vectors=(tiles.scales, tiles.input_ranges, tiles.bias, centre, factor, *side_path),
+        curves=_curves(tiles) if any(is_curve) else None,
+        widths=widths,
+        vectors=(
+            tiles.scales,
+            tiles.offsets,
+            tiles.input_ranges,
+            tiles.bias,
+            centre,
+            factor,
+            *side_path,
+        ),
     )
+
+
+def _curves(tiles: Tiles) -> Tensor:
+    """Return the gain, offset, bow and twist of each fixed curve, from its law at a few sums."""
+    limit, scales = tiles.output_range or 1.0, tiles.scales
+    u = scales.new_tensor(_PLACES, dtype=torch.float64)
+    sums = (limit * u[:, None]).expand(*scales.shape[:2], -1, scales.shape[3])
+    context, draws = Context((-1,), tiles.output_range), with_fixed(tiles.fixed[SUMS], new_normals)
+    found = [law(sums, context, draws) for law in laws_on(SUMS, tiles) if law.law.is_fixed_curve]
+    terms = torch.stack([limit * u, torch.ones_like(u), 1 - u**2, u * (1 - u**2)], 1)
+    return (terms.inverse() @ torch.stack(found)).float()
 
 
 @functools.lru_cache(maxsize=4096)

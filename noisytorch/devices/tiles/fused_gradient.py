@@ -15,6 +15,7 @@ from noisytorch.devices.tiles.fused import read_fused
 from noisytorch.devices.tiles.held import Tiles
 from noisytorch.devices.tiles.mapping import mapped_inputs, unmapped_inputs
 from noisytorch.devices.tiles.reading import sample_ranges
+from noisytorch.devices.tiles.stage import SUMS
 from noisytorch.noise.draws import draw_key
 from noisytorch.noise.signal_range import Range
 from noisytorch.sources.chip import Chip
@@ -24,9 +25,10 @@ _NO_KEY = torch.tensor(0, device="cpu")
 
 
 def has_fused_gradient(tiles: Tiles) -> bool:
-    """Whether each weight has one cell, the law a slope of 1, and the outputs a set range."""
+    """Whether each product is one read of one pair, with additive noise and a set range."""
     levels = tiles.crossbar.gaussian_levels(tiles.output_range)
-    is_simple = tiles.grid.depth == 1 and tiles.output_factor is None
+    reads = tiles.grid.depth * len(tiles.crossbar.input_slice_bits)
+    is_simple = reads == 1 and tiles.offsets is None and tiles.output_factor is None
     return is_simple and not (levels and (levels[1] or levels[3]))
 
 
@@ -54,7 +56,7 @@ class _Read(torch.autograd.Function):
         *rest: object,
     ) -> Tensor:
         key, trace = draw_key(), None
-        if tiles.output_range or ctx.needs_input_grad[3]:
+        if tiles.output_range or tiles.fixed[SUMS] or ctx.needs_input_grad[3]:
             count = signal.numel() // signal.shape[-1]
             trace = signal.new_empty(2, *tiles.scales.shape[:2], count, tiles.grid.columns)
         ctx.save_for_backward(signal, weight, bias, ranges, trace)

@@ -192,9 +192,8 @@ def sensed(
     if watched:
         fresh = as_normals(watched.white)
     elif has_kernels(driven.sums) and crossbar.gaussian_levels(limit) is not None:
-        fresh = _kernel_draws(
-            laws[0] if laws else None, draw_key() if key is None else key, context
-        )
+        law = next((law for law in laws if law.levels), None)
+        fresh = _kernel_draws(law, draw_key() if key is None else key, context)
     else:
         fresh = new_normals
     draws = with_fixed(tiles.fixed[SUMS], fresh)

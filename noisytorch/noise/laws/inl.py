@@ -45,6 +45,10 @@ class INL(NoiseLaw):
     def is_zero(self) -> bool:
         return not self.std
 
+    @property
+    def is_fixed_curve(self) -> bool:
+        return True
+
     def scaled(self, factor: float) -> "INL":
         """Return this law with its std multiplied by `factor`."""
         return replace(self, std=check_level("factor", factor) * self.std)

@@ -59,6 +59,10 @@ class Mismatch(NoiseLaw):
     def is_affine(self) -> bool:
         return True
 
+    @property
+    def is_fixed_curve(self) -> bool:
+        return True
+
     def scaled(self, factor: float) -> "Mismatch":
         """Return this law with both stds multiplied by `factor`."""
         factor = check_level("factor", factor)
