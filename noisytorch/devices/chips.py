@@ -89,8 +89,8 @@ def checked_ages(model: nn.Module, ages: Any) -> tuple[float, ...] | None:
     """Return one age or several as a tuple, or raise unless the model's cells hold at each."""
     if ages is None:
         return None
-    given = ages if np.ndim(ages) or isinstance(ages, Iterator | Set) else [ages]
-    if not (times := tuple(check_level("Each of ages", age) for age in given)):
+    several = ages if np.ndim(ages) or isinstance(ages, Iterator | Set) else [ages]
+    if not (times := tuple(check_level("Each of ages", age) for age in several)):
         raise ValueError("ages is empty. Give at least one, in seconds, or leave it out.")
     required_chips(model)
     check_age(model, max(times))

@@ -71,7 +71,7 @@ class GivenDraws(Observer):
             return routes.run(loop._replace(site=None), rows, sizes, initial, None)
         response = site.response
         gain, offset = gain_and_offset(site, sizes, initial[0], lambda x: site.drawing(x, self))
-        run = functools.partial(routes.run_given, loop, rows, sizes, initial)
+        run = functools.partial(routes.run_with_noise, loop, rows, sizes, initial)
         if response.rounds:  # The errors join the offset, once a first run has found them.
             with torch.no_grad():
                 before, _ = run((gain, offset), response.range)

@@ -34,27 +34,30 @@ def release_hooks(module: nn.Module) -> None:
 
 
 class NewChipEachStep(OwnHook):
-    """A hook on the whole model, so that a layer which runs many times in a pass keeps its chip."""
+    """A hook on the whole model, so that a layer which runs many times in a pass keeps its chip.
 
-    def __init__(self, chip: Chip, witness: Source) -> None:
+    `source` is any one on the chip, and shows whether `noiseless` has switched the chip off.
+    """
+
+    def __init__(self, chip: Chip, source: Source) -> None:
         self.chip = chip
-        self.witness = witness
+        self.source = source
 
     def __call__(self, module: nn.Module, args: object) -> None:
         if (
             module.training
             and not self.chip.state.get().held
-            and not self.witness.state.get().silent
+            and not self.source.state.get().silent
         ):
             self.chip.replace(draw_key())
 
 
 def redraw_in_training(model: nn.Module, sources: Iterable[Source]) -> None:
     """Make each training call of `model` draw new chips for the sources that have one."""
-    for chip, witness in {s.chip: s for s in sources if s.chip is not None}.items():
+    for chip, source in {s.chip: s for s in sources if s.chip is not None}.items():
         chip.end_steps_with(model)
         if not isinstance(model, nn.RNNCellBase):  # One call of a cell is only a part of a step.
-            model.register_forward_pre_hook(NewChipEachStep(chip, witness))
+            model.register_forward_pre_hook(NewChipEachStep(chip, source))
 
 
 def stop_redrawing(model: nn.Module, chips: Collection[Chip]) -> None:

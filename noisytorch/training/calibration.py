@@ -30,7 +30,7 @@ def ranged_slots(model: nn.Module) -> list[SiteSlot]:
 def sparing_uncalibrated(model: nn.Module) -> AbstractContextManager[None]:
     """Let the signal through each site that needs a full scale, until it has one."""
     lacking = [slot.source for slot in ranged_slots(model) if slot.source.state.own.range is None]
-    return changed(lacking, Setting("spared", True), shared=True)
+    return changed(lacking, Setting("waits_for_range", True), shared=True)
 
 
 @contextmanager

@@ -42,9 +42,9 @@ def _layout(product: Product, index: int, label: Stored, whole: Tensor) -> Layou
         assert product.convolve is not None
         outputs, inputs = Layout.of_layer(view.ndim, product.convolve.transposed)
     else:
-        own, other, kept = product.roles(index)
-        outputs = tuple(dim for dim, c in enumerate(own) if c in kept and c not in other)
-        inputs = tuple(dim for dim, c in enumerate(own) if c in other and c not in kept)
+        own, other, in_result = product.roles(index)
+        outputs = tuple(dim for dim, c in enumerate(own) if c in in_result and c not in other)
+        inputs = tuple(dim for dim, c in enumerate(own) if c in other and c not in in_result)
     inputs = _dims_behind(view, inputs, whole)
     return Layout(tuple(d for d in _dims_behind(view, outputs, whole) if d not in inputs), inputs)
 

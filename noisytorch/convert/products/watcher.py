@@ -317,9 +317,10 @@ class ProductWatcher(TorchFunctionMode):
         """Outside `forward`, a method may look at its weights in NumPy, if no signal is there."""
         sure = [matrix for matrix in self._weights([label]) if not matrix.is_doubtful]
         self._in_numpy.setdefault(label is None, []).extend(sure)
-        given = [x for call in self.call.outwards() for x in call.args if isinstance(x, np.ndarray)]
+        arguments = (x for call in self.call.outwards() for x in call.args)
+        has_array = any(isinstance(x, np.ndarray) for x in arguments)
         weights = self._in_numpy.get(False)
-        if weights and (self.call.is_in_forward() or given or True in self._in_numpy):
+        if weights and (self.call.is_in_forward() or has_array or True in self._in_numpy):
             raise _not_followed(weights[0], "numpy")
 
     def check_result(self, out: object, is_first: bool) -> None:

@@ -97,6 +97,6 @@ class _Judge:
 
 
 def _signals(batch: Arguments) -> list[Tensor]:
-    given = batch.args, [value for name, value in batch.kwargs.items() if name not in LABEL_KEYS]
-    dense = (x for x in tensors_in(given) if x.layout == torch.strided and not x.is_nested)
+    inputs = batch.args, [value for name, value in batch.kwargs.items() if name not in LABEL_KEYS]
+    dense = (x for x in tensors_in(inputs) if x.layout == torch.strided and not x.is_nested)
     return [x for x in dense if x.numel() and (x.is_floating_point() or x.is_complex())]

@@ -26,7 +26,7 @@ class SiteState(NamedTuple):
         fixed_range: Whether the user set the range, so that calibration leaves it.
         missed_calibration: Whether the site should have a range, but has seen no signal.
         planned_bits: The width of its converter, while it has no range to hold that.
-        spared: Whether the site lets its signal through for as long as it lacks such a range.
+        waits_for_range: Whether the site lets its signal through until it has such a range.
         follows_peak: True inside `following_peaks`.
         learned: From `range_parameters`: the logarithm of a factor on `range` and on the level of
             the pilots.
@@ -42,7 +42,7 @@ class SiteState(NamedTuple):
     fixed_range: bool = False
     missed_calibration: bool = False
     planned_bits: int | None = None
-    spared: bool = False
+    waits_for_range: bool = False
     follows_peak: bool = False
     learned: nn.Parameter | None = None
     chip: Chip | None = None
@@ -134,7 +134,9 @@ class SiteState(NamedTuple):
 def finish(state: SiteState) -> SiteState:
     """Fill in the response."""
     if state.lacks_range():
-        return state._replace(response=_NO_RESPONSE if state.spared else None, made_from=())
+        return state._replace(
+            response=_NO_RESPONSE if state.waits_for_range else None, made_from=()
+        )
     settings = state.noise, state.scale, state.range, state.redundancy
     if torch.compiler.is_compiling():
         return state._replace(response=_response(*settings), made_from=())

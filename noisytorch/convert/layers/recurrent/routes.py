@@ -71,13 +71,13 @@ def _run_ahead(
 ) -> tuple[Tensor, State]:
     limits = site.response.range
     noise = gain_and_offset(site, sizes, initial[0], site.drawing)
-    out, final = run_given(loop, rows, sizes, initial, noise, limits)
+    out, final = run_with_noise(loop, rows, sizes, initial, noise, limits)
     if site.chip is not None:
         end_step(site.chip, (out, *final))
     return limits.rounded(out) if limits and limits.bits else out, final
 
 
-def run_given(
+def run_with_noise(
     loop: Loop,
     rows: Tensor,
     sizes: list[int],
@@ -85,7 +85,7 @@ def run_given(
     noise: tuple[Tensor, Tensor],
     signal_range: Range | None,
 ) -> tuple[Tensor, State]:
-    """Run a regular loop with given noise in place of its site.
+    """Run a regular loop with noise that was drawn ahead, in place of its site.
 
     `noise` is a gain and an offset for each row's state, after clipping. If the range has a
     converter, the state that is fed back is rounded, and the output shows it before that.
