@@ -37,6 +37,7 @@ _SHARE_OUTPUTS = (nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention, NoisyLinear
 _LIBRARIES = ("torch.", "noisytorch.", "lightning.", "pytorch_lightning.", "builtins")
 _OPERATORS = ("__call__", "__getitem__", "__matmul__", "__rmatmul__")
 _MISSING = object()
+ModuleClass = Any  # mypy does not let `type[nn.Module]` be the key of a cache.
 Method = Callable[..., object]
 
 
@@ -45,9 +46,9 @@ def replacement(base: type[nn.Module]) -> type[nn.Module] | None:
     return next((c for c in _REPLACEMENTS if issubclass(base, c.__bases__[-1])), None)
 
 
-def plain_class(module: nn.Module) -> type[Any]:
+def plain_class(module: nn.Module) -> ModuleClass:
     """Return the module's class, without what we or `parametrize` have put on top."""
-    cls: type[Any] = parametrize.type_before_parametrizations(module)
+    cls: ModuleClass = parametrize.type_before_parametrizations(module)
     return cls._host_kind.plain if issubclass(cls, Host) else cls
 
 
@@ -67,7 +68,7 @@ def obstacle(module: nn.Module) -> str | None:
     return None
 
 
-def has_own_code(cls: type[Any]) -> bool:
+def has_own_code(cls: ModuleClass) -> bool:
     """Whether the class has a method that is neither torch's nor ours."""
     return _is_own(cls.forward.__module__) or bool(_own_methods(cls))
 
@@ -159,7 +160,7 @@ def _bound_methods(module: nn.Module) -> dict[str, str]:
 
 
 @functools.cache
-def _marker(base: type[Any]) -> type[Host]:
+def _marker(base: ModuleClass) -> type[Host]:
     inner = replacement(base)
     own = [base] if inner is None else [inner] if issubclass(inner, base) else [base, inner]
     count = 3 if issubclass(base, nn.MultiheadAttention) else 1
@@ -229,6 +230,6 @@ def _reduce(module: nn.Module, protocol: int) -> tuple[object, ...]:
     return _new_host, (plain_class(module),), module.__getstate__()
 
 
-def _new_host(base: type[Any]) -> nn.Module:
+def _new_host(base: ModuleClass) -> nn.Module:
     marker = _marker(base)
     return marker.__new__(marker)
