@@ -145,6 +145,11 @@ def viewed(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def write_count(tensor: Tensor) -> int:
+    """Return the number of in-place operations that have run on a tensor or on its views."""
+    return tensor._version
+
+
 def was_written(tensor: Tensor) -> bool:
     """Whether an in-place operation has run on a new tensor, even one that changed no value."""
     return tensor._version > 0

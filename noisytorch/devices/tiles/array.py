@@ -1,5 +1,8 @@
 """The matrices of one layer, on tiles."""
 
+import weakref
+from collections.abc import Callable
+
 from torch import Tensor
 
 from noisytorch._compat import eager_when_compiling
@@ -15,13 +18,21 @@ from noisytorch.devices.tiles.state import Key, TileState, finish
 from noisytorch.sources.chip import Chip
 from noisytorch.sources.timeline import Timeline
 
+Multiply = Callable[[MatrixOnTiles, Tensor, Tensor | None, Patches | None], Tensor]
+
 
 class TileArray(ChipArray):
-    """Runs a layer's products on tiles."""
+    """Runs a layer's products on tiles.
+
+    Attributes:
+        training_read: Stands in for `multiply` for as long as its owner, the optimiser that trains
+            these tiles, is alive. A copy of the layer has none.
+    """
 
     state: Timeline[TileState]
     _cache: dict[Key, Cached]  # type: ignore[assignment]
     is_tiled = True
+    training_read: "weakref.ref[Multiply] | None" = None
 
     def __init__(self, crossbar: Crossbar, chip: Chip, streams: dict[str, int]) -> None:
         super().__init__(chip, streams)
@@ -66,15 +77,19 @@ class TileArray(ChipArray):
         weight, matrices = real_values(weight), dict[Piece, MatrixOnTiles]()
         if training and state.interceptor is None:
             self.chip.start_step()
+        read = (self.training_read and self.training_read()) or multiply
 
         def by_piece(
             piece: Piece, signal: Tensor, bias: Tensor | None, patches: Patches | None
         ) -> Tensor:
             if piece not in matrices:  # A recurrence reads the same tiles at each step.
                 matrices[piece] = MatrixOnTiles(self, name, piece, weight, state, training)
-            return multiply(matrices[piece], signal, bias, patches)
+            return read(matrices[piece], signal, bias, patches)
 
         return TiledMatrix(weight, by_piece)
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**super().__getstate__(), "training_read": None}
 
     def __repr__(self) -> str:
         return "digital" if self.state.get().digital else repr(self.crossbar)

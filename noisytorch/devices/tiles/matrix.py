@@ -66,11 +66,11 @@ class MatrixOnTiles:
         setups, crossbar = self.state.setups, self.state.crossbar
         if self.key in setups:
             return setups[self.key]
-        if not crossbar.needs_ranges:
-            return _PLAIN
         kin = [
             s for (n, piece), s in setups.items() if (n, piece.shape) == (self.key[0], self.shape)
         ]
+        if not crossbar.needs_ranges:
+            return next((setup for setup in kin if setup.full_scale), _PLAIN)
         if not kin:
             raise RuntimeError(
                 f"The matrix {self.key[0]!r} of this layer has no ranges for its tiles, as it "

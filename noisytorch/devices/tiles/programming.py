@@ -43,6 +43,8 @@ class Setup:
             clipping is traded against, so they raise it, as suits Gaussian weights.
         learned: From `range_parameters`: the logarithm of a factor on each of the input ranges,
             and then on the output range.
+        full_scale: The weight that a full cell stands for, once the chip trains this matrix. With
+            None, it is the largest weight of each column.
     """
 
     mapping: Mapping | None = None
@@ -50,6 +52,7 @@ class Setup:
     output_range: float | None = None
     clip: float | None = None
     learned: nn.Parameter | None = None
+    full_scale: float | None = None
 
     @property
     def range_count(self) -> int:
@@ -113,7 +116,10 @@ def nominal_tiles(weight: Tensor, crossbar: Crossbar, setup: Setup, draws: ChipD
 
 def targets(laid: Tensor, crossbar: Crossbar, setup: Setup) -> Targets:
     """Scale, round and slice weights that are shaped (bands, across, rows, columns)."""
-    peaks = laid.abs().amax(-2, keepdim=True)
+    if setup.full_scale:
+        peaks = laid.new_full((*laid.shape[:2], 1, laid.shape[3]), setup.full_scale)
+    else:
+        peaks = laid.abs().amax(-2, keepdim=True)
     if setup.clip:
         norms = torch.linalg.vector_norm(laid / (peaks + TINY), dim=-2, keepdim=True)
         clip = math.sqrt(setup.clip**2 + 1.6 * math.log(crossbar.copies))

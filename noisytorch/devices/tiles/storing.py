@@ -38,6 +38,8 @@ def _describe(setup: Setup) -> dict[str, Data]:
         if value is not None
     }
     entry: dict[str, Data] = {"mapping": mapping, "clip": setup.clip}
+    if setup.full_scale:
+        entry["full_scale"] = setup.full_scale
     if setup.learned is not None:
         entry["learned"] = {"start": _ranges(setup), "log_factors": setup.learned.tolist()}
     return entry | _ranges(setup.settled())
@@ -77,6 +79,7 @@ def _setup(entry: Entry, grid: Grid, crossbar: Crossbar) -> Setup:
         return found
 
     mapping, limit, clip = entry["mapping"], entry["output_range"], entry["clip"]
+    full_scale = entry.get("full_scale")
     if mapping is not None:
         lists = {k: tensor(mapping[k], grid.groups, grid.inputs) for k in ("centre", "factor")}
         if (rows := mapping.get("directions")) is not None:
@@ -89,4 +92,5 @@ def _setup(entry: Entry, grid: Grid, crossbar: Crossbar) -> Setup:
         tensor(entry["input_ranges"], grid.bands) if crossbar.input_scaling == "fixed" else None,
         check_positive("output_range", limit) if crossbar.calibrates_outputs else None,
         clip and check_positive("clip", clip),
+        full_scale=full_scale and check_positive("full_scale", full_scale),
     )
